@@ -1,0 +1,75 @@
+"""Fixtures and settings for the whole suite."""
+
+import os
+
+# A test that starts Ray without the private_ray fixture must fail, not reach for the network.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+# The networks here are tiny, and the tests run side by side.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import threading
+from concurrent.futures import Future
+from contextlib import ExitStack
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def private_ray():
+    from external_env.rllib import private_ray
+
+    with private_ray(num_cpus=8):
+        yield
+
+
+@pytest.fixture(params=["new", "old"])
+def api_stack(request):
+    return request.param
+
+
+@pytest.fixture
+def make_rig(api_stack):
+    from external_env.testing._rig import Rig
+
+    with ExitStack() as rigs:
+        yield lambda env, **options: rigs.enter_context(Rig(env, api_stack, **options))
+
+
+@pytest.fixture
+def build_algo(private_ray):
+    """Builds an algorithm from a config, and stops it after the test."""
+    with ExitStack() as algos:
+
+        def build(config):
+            algo = config.build_algo()
+            algos.callback(algo.stop)
+            return algo
+
+        yield build
+
+
+@pytest.fixture
+def in_thread():
+    """Calls a function on a new thread and returns its future. A daemon, so no test can hang."""
+
+    def submit(function, *args, **kwargs):
+        future = Future()
+
+        def call():
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=call, daemon=True).start()
+        return future
+
+    return submit
+
+
+@pytest.fixture(autouse=True)
+def _no_serving_thread_is_left():
+    before = set(threading.enumerate())
+    yield
+    left = [t.name for t in set(threading.enumerate()) - before if "external-env" in t.name]
+    assert not left

@@ -1,0 +1,274 @@
+"""Where the callers' threads meet the sampling thread. Every lock and wait is in this file.
+
+Calls join one queue, and the sampler works through it in order. What it makes of a single-threaded
+loop therefore depends on the calls alone, never on timing. An item stays at the head of the queue
+until the sampler settles it, so one that the policy fails on is not lost.
+"""
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from external_env.core.episodes import Episodes
+from external_env.core.intake import Call
+from external_env.core.records import Choice, End, Ending, Turn
+from external_env.errors import (
+    ActionTimeout,
+    ConfigurationError,
+    EnvClosed,
+    ExternalEnvError,
+    PolicyFailed,
+    ServingFailed,
+    ServingFinished,
+)
+
+
+class Request:
+    """Turns for which one caller is waiting. Only the broker sets the outcome."""
+
+    __slots__ = ("call", "outcome", "settled", "turns")
+
+    def __init__(self, call: Call, turns: list[Turn]) -> None:
+        self.call = call
+        self.turns = turns
+        self.outcome: Sequence[Choice] | BaseException | None = None
+        # A bare lock, released with the outcome, is the cheapest way to wake just one thread.
+        self.settled = threading.Lock()
+        self.settled.acquire()
+
+
+class Broker:
+    """Any number of threads may use the callers' methods; one at a time, the sampler's."""
+
+    def __init__(
+        self,
+        episodes: Episodes,
+        *,
+        max_backlog: int,
+        action_timeout_s: float | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.clock = clock
+        self._episodes = episodes
+        self._max_backlog = max_backlog
+        self._action_timeout_s = action_timeout_s
+        self._queue: deque[Request | Turn | End] = deque()
+        self._lock = threading.Lock()
+        self._has_work = threading.Condition(self._lock)
+        self._has_room = threading.Condition(self._lock)
+        self._attached = False
+        self._thread: threading.Thread | None = None
+        self._closed_because: str | None = None
+        self._failure: BaseException | None = None
+
+    # The callers' side.
+
+    def start(self, call: Call, training_enabled: bool) -> None:
+        with self._lock:
+            self._episodes.start(call, training_enabled, self._admit(call))
+            self._has_work.notify()  # A sleeping sampler may have an expiry to wake up for now.
+
+    def require(self, call: Call) -> None:
+        """Raises unless the env and the episode are open."""
+        with self._lock:
+            self._admit(call)
+            self._episodes.require(call)
+
+    def ask(self, observed: Sequence[tuple[Call, Any]]) -> Sequence[Choice]:
+        """Blocks until the policy has chosen. If it raises, the episodes are as they were."""
+        call = observed[0][0]
+        with self._lock:
+            self._admit(call)
+            request = Request(call, self._episodes.ask(observed))
+            self._enqueue([request])
+        try:
+            request.settled.acquire(timeout=self._action_timeout_s or -1)
+        finally:  # Also on KeyboardInterrupt, which must not leave the episodes busy.
+            if request.outcome is None:
+                self._time_out(request)
+        if isinstance(request.outcome, BaseException):
+            raise request.outcome
+        return request.outcome or ()
+
+    def log(self, call: Call, observation: Any, choice: Choice) -> None:
+        """Blocks only while the backlog is full."""
+        with self._lock:
+            now = self._admit_when_room(call)
+            self._enqueue([self._episodes.log(call, observation, choice, now)])
+
+    def reward(self, call: Call, reward: float, info: dict[Any, Any]) -> bool:
+        """Returns False if the episode has no action to credit yet."""
+        with self._lock:
+            return self._episodes.reward(call, reward, info, self._admit(call))
+
+    def end(self, call: Call, observation: Any, ending: Ending) -> None:
+        """Blocks only while the backlog is full."""
+        with self._lock:
+            now = self._admit_when_room(call)
+            self._enqueue(self._episodes.end(call, observation, ending, now))
+
+    def close(self, patience_s: float) -> bool:
+        """Wakes every waiter. Returns False if ``run()`` is still going after ``patience_s``."""
+        self._shut("the env was closed")
+        thread = self._thread
+        if thread is None or thread is threading.current_thread():
+            return True
+        thread.join(patience_s)
+        return not thread.is_alive()
+
+    # The sampler's side.
+
+    def attach(self, run: Callable[[], object] | None, name: str) -> None:
+        """Claims the env for one sampler, and starts ``run`` on a thread of its own."""
+        with self._lock:
+            if self._attached:
+                raise ConfigurationError(
+                    f"This {name} is already sampled by another runner. "
+                    "Have the env creator build a new one on each call."
+                )
+            self._attached = True
+            if run is not None and self._closed_because is None:
+                self._thread = threading.Thread(
+                    target=self._serve, args=(run,), name=f"external-env: {name}", daemon=True
+                )
+                self._thread.start()
+
+    def peek(self, deadline: float | None) -> list[Request] | Turn | End | None:
+        """Waits for the oldest item; ``None`` once the deadline has passed.
+
+        Requests that follow one another come together, for one forward pass. With the queue empty
+        for good, raises ``ServingFailed`` or ``ServingFinished``.
+        """
+        with self._lock:
+            while True:
+                now = self._expire()
+                if deadline is not None and now >= deadline:
+                    return None
+                if self._queue:
+                    return self._head()
+                if self._closed_because is not None:
+                    raise self._why_no_more()
+                alarms = [t for t in (deadline, self._episodes.next_expiry()) if t is not None]
+                self._has_work.wait(min(alarms) - now if alarms else None)
+
+    def pop(self, event: Turn | End) -> None:
+        """Settles the logged turn or the end that ``peek`` gave."""
+        with self._lock:
+            self._dequeue(event)
+
+    def answer(self, request: Request, choices: Sequence[Choice]) -> bool:
+        """Returns False if the caller has stopped waiting: the actions are never executed."""
+        with self._lock:
+            if request.outcome is not None:
+                return False
+            now = self.clock()
+            for turn, choice in zip(request.turns, choices, strict=True):
+                self._episodes.answer(turn, choice, now)
+            self._settle(request, choices)
+            return True
+
+    def fail(self, request: Request, cause: Exception) -> None:
+        error = PolicyFailed(f"{request.call}: the policy raised {describe(cause)}")
+        error.__cause__ = cause
+        with self._lock:
+            self._refuse(request, error)
+
+    # These take the lock themselves.
+
+    def _serve(self, run: Callable[[], object]) -> None:
+        try:
+            run()
+        except BaseException as error:  # SystemExit too: no other thread would hear of it.
+            self._shut(f"run() raised {describe(error)}", error)
+        else:
+            self._shut("run() has returned")
+
+    def _shut(self, because: str, failure: BaseException | None = None) -> None:
+        with self._lock:
+            if self._closed_because is not None:
+                return
+            self._closed_because, self._failure = because, failure
+            for request in [item for item in self._queue if isinstance(item, Request)]:
+                self._refuse(request, EnvClosed(f"{request.call}: {because}."))
+            self._queue.extend(self._episodes.abandon_all(self.clock()))
+            self._has_work.notify_all()
+            self._has_room.notify_all()
+
+    def _time_out(self, request: Request) -> None:
+        error = ActionTimeout(
+            f"{request.call}: no action within action_timeout_s={self._action_timeout_s}; the "
+            "trainer is busy or not sampling. The episode is unchanged; ask again, or act "
+            "yourself and call log_action()."
+        )
+        with self._lock:
+            self._refuse(request, error)
+
+    # These need the lock held.
+
+    def _admit(self, call: Call) -> float:
+        if self._closed_because is not None:
+            raise EnvClosed(f"{call}: {self._closed_because}.")
+        return self._expire()
+
+    def _admit_when_room(self, call: Call) -> float:
+        now = self._admit(call)
+        if self._may_enqueue():
+            return now
+        episode = self._episodes.hold(call)  # Raises at once for a call that could never succeed.
+        try:
+            self._has_room.wait_for(self._may_enqueue)
+        finally:
+            self._episodes.release(episode, self.clock())
+            self._has_room.notify()  # This call may yet fail, and leave its place to the next.
+        return self._admit(call)
+
+    def _may_enqueue(self) -> bool:
+        return len(self._queue) < self._max_backlog or self._closed_because is not None
+
+    def _expire(self) -> float:
+        now = self.clock()
+        self._enqueue(self._episodes.expire(now))
+        return now
+
+    def _enqueue(self, items: Sequence[Request | Turn | End]) -> None:
+        if items:
+            self._queue.extend(items)
+            self._has_work.notify()
+
+    def _dequeue(self, item: Request | Turn | End) -> None:
+        self._queue.remove(item)
+        self._has_room.notify()
+
+    def _head(self) -> list[Request] | Turn | End:
+        head = self._queue[0]
+        if not isinstance(head, Request):
+            return head
+        run = itertools.takewhile(lambda item: isinstance(item, Request), self._queue)
+        return [item for item in run if isinstance(item, Request)]
+
+    def _refuse(self, request: Request, error: ExternalEnvError) -> None:
+        if request.outcome is None:
+            now = self.clock()
+            for turn in request.turns:
+                self._episodes.withdraw(turn, now)
+            self._settle(request, error)
+
+    def _settle(self, request: Request, outcome: Sequence[Choice] | BaseException) -> None:
+        self._dequeue(request)
+        request.outcome = outcome
+        request.settled.release()
+
+    def _why_no_more(self) -> ExternalEnvError:
+        if self._failure is None:
+            return ServingFinished(f"There are no more steps: {self._closed_because}.")
+        error = ServingFailed(self._closed_because)
+        error.__cause__ = self._failure
+        return error
+
+
+def describe(error: BaseException) -> str:
+    """The cause in words: Ray's logs and other processes do not see ``__cause__``."""
+    return f"{type(error).__name__}: {error}"

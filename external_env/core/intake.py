@@ -1,0 +1,123 @@
+"""Turns the arguments of a call into values of our own, or into an error that says what to fix."""
+
+import copy
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from external_env.core import values
+from external_env.errors import (
+    InvalidAction,
+    InvalidCall,
+    InvalidInfo,
+    InvalidObservation,
+    InvalidReward,
+)
+
+# Learners compute in float32, where anything larger becomes infinity.
+_LARGEST_NUMBER = float(np.finfo(np.float32).max)
+# The log of a probability of 1 can come out a little above zero.
+_LOGP_ROUNDING = 1e-5
+
+
+class Call(NamedTuple):
+    """Which call, on which episode: how every message about it begins."""
+
+    name: str
+    episode_id: Hashable
+
+    def __str__(self) -> str:
+        return f"{self.name}(episode {values.brief(self.episode_id)})"
+
+
+class Intake:
+    """Checks and copies what callers pass. It keeps no state, so any thread may use it.
+
+    ``on_out_of_bounds(call, what, problem)`` hears of each value that is kept although it lies
+    outside its space; ``what`` is ``"observation"`` or ``"action"``.
+    """
+
+    def __init__(
+        self,
+        action_space: Space[Any],
+        observation_space: Space[Any],
+        *,
+        strict: bool,
+        on_out_of_bounds: Callable[[Call, str, str], None],
+    ) -> None:
+        self._readers = {
+            "action": values.reader(action_space, "action"),
+            "observation": values.reader(observation_space, "observation"),
+        }
+        self._has_density = any(map(values.is_continuous, values.leaves(action_space)))
+        self._strict = strict
+        self._on_out_of_bounds = on_out_of_bounds
+
+    def observation(self, call: Call, value: Any) -> Any:
+        return self._read(call, "observation", value, InvalidObservation)
+
+    def action(self, call: Call, value: Any) -> Any:
+        return self._read(call, "action", value, InvalidAction)
+
+    def action_logp(self, call: Call, value: Any) -> float | None:
+        if value is None:
+            return None
+        try:
+            logp = _number(value, "action_logp")
+            if logp > _LOGP_ROUNDING and not self._has_density:
+                raise values.Mismatch(f"action_logp is {logp}, but no probability is above 1")
+        except values.Mismatch as problem:
+            raise InvalidAction(
+                _refusal(call, problem, "pass the log of the probability, or None if unknown")
+            ) from None
+        return logp
+
+    def reward(self, call: Call, value: Any) -> float:
+        try:
+            return _number(value, "reward")
+        except values.Mismatch as problem:
+            raise InvalidReward(_refusal(call, problem, "pass one finite number")) from None
+
+    def info(self, call: Call, value: Any) -> dict[Any, Any]:
+        if value is None or (isinstance(value, str) and not value):
+            return {}
+        if not isinstance(value, Mapping):
+            raise InvalidInfo(
+                _refusal(call, f"info is {values.brief(value)}", "pass a dict, or None")
+            )
+        try:
+            return copy.deepcopy(dict(value))
+        except Exception as error:
+            raise InvalidInfo(
+                _refusal(call, f"info cannot be copied ({error})", "put only plain data in it")
+            ) from error
+
+    def _read(self, call: Call, what: str, value: Any, error: type[InvalidCall]) -> Any:
+        out_of_bounds: list[str] = []
+        try:
+            own = self._readers[what](value, out_of_bounds)
+            if out_of_bounds and self._strict:
+                raise values.Mismatch(f"{out_of_bounds[0]}, and strict=True")
+        except values.Mismatch as problem:
+            raise error(
+                _refusal(call, problem, f"fix the value or the declared {what}_space")
+            ) from None
+        if out_of_bounds:
+            self._on_out_of_bounds(call, what, out_of_bounds[0])
+        return own
+
+
+def _number(value: Any, name: str) -> float:
+    array = values.numbers(value, name)
+    if array.shape != ():
+        raise values.Mismatch(f"{name} has shape {array.shape}")
+    number = float(array)
+    if abs(number) > _LARGEST_NUMBER:
+        raise values.Mismatch(f"{name} is {number}, which float32 cannot represent")
+    return number
+
+
+def _refusal(call: Call, problem: object, remedy: str) -> str:
+    return f"{call}: {problem}. The episode is unchanged; {remedy}."

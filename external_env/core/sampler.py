@@ -1,0 +1,111 @@
+"""The loop inside every runner's ``sample()``: serve the callers until a batch is full."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+from external_env.core.batching import Batcher, Quota
+from external_env.core.broker import Broker, Request, describe
+from external_env.core.records import Choice, Chunk, End, Episode, Turn
+from external_env.errors import PolicyFailed, ServingFinished
+
+
+class Consumer(Protocol):
+    """A policy, with whatever it keeps for each episode. Called on the sampling thread only.
+
+    Showing it an observation is tentative, since the caller may stop waiting or the policy may
+    raise. Each event given to ``decide`` or ``conclude`` is later confirmed or retracted.
+    """
+
+    def decide(self, turns: Sequence[Turn]) -> list[Choice]:
+        """One forward pass, over turns of different episodes. A logged choice is returned as is."""
+
+    def conclude(self, end: End) -> None:
+        """Sees the last observation, if there is one."""
+
+    def confirm(self, events: Sequence[Turn | End]) -> None:
+        """These events have happened."""
+
+    def retract(self, event: Turn | End) -> None:
+        """This event has not happened, however far it got."""
+
+    def keeps(self, episode: Episode) -> bool:
+        """Whether this episode's steps belong in batches."""
+
+
+class Sampler:
+    def __init__(self, broker: Broker, consumer: Consumer) -> None:
+        self._broker = broker
+        self._consumer = consumer
+        self._batcher = Batcher()
+
+    def sample(self, quota: Quota, timeout_s: float | None = None) -> list[Chunk]:
+        """Blocks until the quota is filled, or serving has finished and less is left.
+
+        Returns nothing after ``timeout_s``. Steps gathered before a time-out or an error stay here
+        for the next call.
+        """
+        deadline = None if timeout_s is None else self._broker.clock() + timeout_s
+        while not self._batcher.can_fill(quota):
+            try:
+                work = self._broker.peek(deadline)
+            except ServingFinished:
+                if rest := self._batcher.take(quota):
+                    return rest
+                raise
+            if work is None:
+                return []
+            if isinstance(work, list):
+                self._serve(work)
+            else:
+                self._absorb(work)
+        return self._batcher.take(quota)
+
+    def _serve(self, requests: list[Request]) -> None:
+        turns = [turn for request in requests for turn in request.turns]
+        with self._tentatively(turns, requests):
+            choices = iter(self._consumer.decide(turns))
+        served: list[Turn] = []
+        for request in requests:
+            if self._broker.answer(request, [next(choices) for _ in request.turns]):
+                served += request.turns
+            else:
+                self._retract(request.turns)
+        self._commit(served)
+
+    def _absorb(self, event: Turn | End) -> None:
+        with self._tentatively([event], []):
+            if isinstance(event, Turn):
+                self._consumer.decide([event])
+            else:
+                self._consumer.conclude(event)
+        self._broker.pop(event)
+        self._commit([event])
+
+    @contextmanager
+    def _tentatively(self, events: Sequence[Turn | End], waiting: list[Request]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._retract(events)
+            if not isinstance(error, Exception):
+                raise  # Ctrl-C: the requests stay queued for the next sample().
+            for request in waiting:
+                self._broker.fail(request, error)
+            raise PolicyFailed(
+                f"In episode {events[0].episode.id!r}, the policy raised {describe(error)}"
+            ) from error
+
+    def _retract(self, events: Sequence[Turn | End]) -> None:
+        for event in events:
+            self._consumer.retract(event)
+
+    def _commit(self, events: Sequence[Turn | End]) -> None:
+        for event in events:
+            if not self._consumer.keeps(event.episode):
+                continue
+            if event.completed is not None:
+                self._batcher.add(event.completed)
+            if isinstance(event, End) and event.summary.length:
+                self._batcher.end(event.episode, event.summary)
+        self._consumer.confirm(events)  # Last, because it runs the user's callbacks.

@@ -1,0 +1,215 @@
+"""The calls that an outside system makes."""
+
+import copy
+import numbers
+import threading
+import uuid
+import warnings
+from collections.abc import Hashable, Mapping
+from typing import Any, NoReturn, SupportsFloat, TypeVar
+
+from gymnasium import Space
+
+from external_env.core import values
+from external_env.core.broker import Broker
+from external_env.core.episodes import Episodes
+from external_env.core.intake import Call, Intake
+from external_env.core.records import Choice, Chooser, Ending
+from external_env.errors import ConfigurationError, ExternalEnvWarning, InvalidCall
+
+_Id = TypeVar("_Id", bound=Hashable)
+
+_CLOSE_PATIENCE_S = 5.0
+
+
+class ExternalEnv:
+    """An environment that runs its own loop and calls the trainer, instead of being stepped.
+
+    Subclass it and write the loop in ``run()``, or leave ``run()`` alone and call from elsewhere.
+    Every method may be called from any thread. Arguments are copied on receipt. A bad call raises
+    an ``InvalidCall`` (a ``ValueError``) and changes nothing; after ``close()``, calls raise
+    ``EnvClosed``.
+
+    Args:
+        action_space: Discrete, Box, MultiDiscrete, MultiBinary, or a Dict or Tuple of them.
+        observation_space: Likewise.
+        max_concurrent: How many episodes may be open at once; ``None`` for any number.
+        strict: Refuse a value outside its space's bounds, instead of keeping it with a warning.
+        action_timeout_s: How long ``get_action`` waits before it raises ``ActionTimeout``.
+        episode_timeout_s: How long an episode may go without a call before it is truncated.
+        max_backlog: How many calls may be queued for the trainer before ``log_action`` and
+            ``end_episode`` wait for it.
+    """
+
+    # Private attributes are name-mangled, so that a subclass is free to use any name.
+
+    def __init__(
+        self,
+        action_space: Space[Any],
+        observation_space: Space[Any],
+        max_concurrent: int | None = None,
+        *,
+        strict: bool = False,
+        action_timeout_s: float | None = None,
+        episode_timeout_s: float | None = None,
+        max_backlog: int = 10_000,
+    ) -> None:
+        if max_concurrent is not None:
+            _require_count("max_concurrent", max_concurrent)
+        _require_count("max_backlog", max_backlog)
+        self.action_space = action_space
+        self.observation_space = observation_space
+        self.__intake = Intake(
+            action_space, observation_space, strict=strict, on_out_of_bounds=self.__out_of_bounds
+        )
+        self.__broker = Broker(
+            Episodes(max_concurrent, _seconds("episode_timeout_s", episode_timeout_s)),
+            max_backlog=max_backlog,
+            action_timeout_s=_seconds("action_timeout_s", action_timeout_s),
+        )
+        self.__warned: dict[str, object] = {}
+
+    def run(self) -> None:
+        """Override this with your loop. It gets its own thread when a runner first samples.
+
+        If it raises, ``sample()`` raises ``ServingFailed`` from that error. If it returns,
+        ``sample()`` hands over what is left and then raises ``ServingFinished``.
+        """
+
+    def start_episode(
+        self, episode_id: Hashable | None = None, training_enabled: bool = True
+    ) -> Any:
+        """Opens an episode and returns its id: the one given, or a new unique string.
+
+        With ``training_enabled=False`` the episode is served and reported, but not trained on.
+        """
+        if episode_id is None:
+            episode_id = uuid.uuid4().hex
+        self.__broker.start(Call("start_episode", episode_id), bool(training_enabled))
+        return episode_id
+
+    def get_action(self, episode_id: Hashable, observation: Any) -> Any:
+        """Returns the policy's action, which you then execute.
+
+        Blocks until a runner is sampling. After ``ActionTimeout`` or ``PolicyFailed`` the episode
+        is as it was before the call.
+        """
+        call = Call("get_action", episode_id)
+        (choice,) = self.__broker.ask([(call, self.__intake.observation(call, observation))])
+        return copy.deepcopy(choice.action)
+
+    def get_actions(self, observations: Mapping[_Id, Any]) -> dict[_Id, Any]:
+        """``get_action`` for several episodes, by id, in one forward pass. All succeed or none."""
+        if not isinstance(observations, Mapping):
+            raise InvalidCall(
+                f"get_actions: got {values.brief(observations)}. "
+                "Pass a dict from episode ids to observations."
+            )
+        ids, observed = list(observations), []
+        for episode_id in ids:
+            call = Call("get_actions", episode_id)
+            observed.append((call, self.__intake.observation(call, observations[episode_id])))
+        choices = self.__broker.ask(observed) if observed else ()
+        return {i: copy.deepcopy(choice.action) for i, choice in zip(ids, choices, strict=True)}
+
+    def log_action(
+        self,
+        episode_id: Hashable,
+        observation: Any,
+        action: Any,
+        *,
+        action_logp: float | None = None,
+    ) -> None:
+        """Records an action that you chose yourself. Blocks only while the backlog is full.
+
+        ``action_logp`` is the log of the probability, or density, with which you chose it.
+        """
+        call = Call("log_action", episode_id)
+        logp = self.__intake.action_logp(call, action_logp)
+        observation = self.__intake.observation(call, observation)
+        choice = Choice(self.__intake.action(call, action), Chooser.CALLER, logp)
+        self.__broker.log(call, observation, choice)
+
+    def log_returns(
+        self, episode_id: Hashable, reward: SupportsFloat, info: Mapping[Any, Any] | None = None
+    ) -> None:
+        """Adds a reward to the latest action, and merges ``info`` into its step. Never blocks."""
+        call = Call("log_returns", episode_id)
+        reward, info = self.__intake.reward(call, reward), self.__intake.info(call, info)
+        if not self.__broker.reward(call, reward, info):
+            self.__warn_once(
+                "early reward",
+                f"{call}: the episode has no action yet, so this reward belongs to no step and "
+                "is left out. Log each reward after the action that earned it.",
+                stacklevel=3,
+            )
+
+    def end_episode(
+        self, episode_id: Hashable, observation: Any, *, truncated: bool = False
+    ) -> None:
+        """Ends the episode with its last observation. Blocks only while the backlog is full.
+
+        Pass ``truncated=True`` if it was cut off, by a time limit say, and could have gone on:
+        the learner then bootstraps from this observation.
+        """
+        call = Call("end_episode", episode_id)
+        ending = Ending.TRUNCATED if truncated else Ending.TERMINATED
+        self.__broker.end(call, self.__intake.observation(call, observation), ending)
+
+    def close(self) -> None:
+        """Wakes every waiting call with ``EnvClosed``, and waits a moment for ``run()`` to end.
+
+        Open episodes end as truncated. Safe to call twice. An override must call this too.
+        """
+        if not self.__broker.close(_CLOSE_PATIENCE_S):
+            warnings.warn(
+                f"{type(self).__name__}.run() is still going {_CLOSE_PATIENCE_S:g} s after "
+                "close(). Let EnvClosed propagate out of it, or override close() to wake whatever "
+                "it is waiting for.",
+                ExternalEnvWarning,
+                stacklevel=2,
+            )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} cannot be pickled or copied. Build it inside the env "
+            "creator: register_env(name, lambda ctx: MyEnv(...))."
+        )
+
+    def _attach_sampler(self) -> Broker:
+        """For the one runner that samples this env: starts ``run()``, if it is overridden."""
+        has_loop = getattr(self.run, "__func__", None) is not ExternalEnv.run
+        self.__broker.attach(self.run if has_loop else None, type(self).__name__)
+        return self.__broker
+
+    def _is_initialised(self) -> bool:
+        return "_ExternalEnv__broker" in vars(self)
+
+    def __out_of_bounds(self, call: Call, what: str, problem: str) -> None:
+        if what in self.__warned:
+            return
+        self.__broker.require(call)  # A call that is going to fail must not use up the warning.
+        self.__warn_once(
+            what,
+            f"{call}: {problem}. It is kept as it is, though a learner may fail on a discrete "
+            f"value that does not exist. Widen the {what}_space, or pass strict=True to refuse it.",
+            stacklevel=6,
+        )
+
+    def __warn_once(self, topic: str, message: str, stacklevel: int) -> None:
+        mine = object()
+        if self.__warned.setdefault(topic, mine) is mine:  # Atomic, so one thread wins.
+            warnings.warn(f"{message} (Said once.)", ExternalEnvWarning, stacklevel=stacklevel)
+
+
+def _require_count(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Integral) or value < 1:
+        raise ConfigurationError(f"{name} is {value!r}. Pass a whole number, 1 or more.")
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ConfigurationError(f"{name} is {value!r}. Pass seconds above 0, or None.")
+    return float(value) if float(value) < threading.TIMEOUT_MAX else None

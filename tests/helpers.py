@@ -1,0 +1,71 @@
+"""Small things that many tests need."""
+
+import threading
+import time
+
+import numpy as np
+from gymnasium import spaces
+
+from external_env import ExternalEnv
+
+NUMBER = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+# Long enough for a busy machine; a passing test never waits this long.
+PATIENCE_S = 60
+
+
+class Script(ExternalEnv):
+    """An env whose loop is a function. Observations are ``[number]`` unless told otherwise."""
+
+    def __init__(self, script, action_space=None, observation_space=NUMBER, **options):
+        super().__init__(action_space or spaces.Discrete(4), observation_space, **options)
+        self._script = script
+
+    def run(self):
+        self._script(self)
+
+
+def passive_env(action_space=None, observation_space=NUMBER, **options):
+    """An env without a loop, for the test itself to call."""
+    return ExternalEnv(action_space or spaces.Discrete(4), observation_space, **options)
+
+
+def play(env, rewards, *, first=0, truncated=False, **start_options):
+    """One episode on the policy, which observes first, first + 1, ..."""
+    episode = env.start_episode(**start_options)
+    for t, reward in enumerate(rewards):
+        env.get_action(episode, [first + t])
+        env.log_returns(episode, reward)
+    env.end_episode(episode, [first + len(rewards)], truncated=truncated)
+
+
+def all_steps(rig):
+    return [step for batch in rig.sample_all() for step in batch]
+
+
+def transitions(steps):
+    """(observation, reward, next observation) as plain numbers."""
+    return [(s.observation.item(), s.reward, s.next_observation.item()) for s in steps]
+
+
+def serving_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("external-env")]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.001)
+
+
+def broker_of(env):
+    return env._ExternalEnv__broker
+
+
+def wait_until_queued(env, count):
+    """Orders threads without guessing at a delay: a blocked call shows only in the queue."""
+    wait_until(lambda: len(broker_of(env)._queue) == count)
+
+
+def wait_until_slowed(env, callers=1):
+    wait_until(lambda: len(broker_of(env)._has_room._waiters) == callers)

@@ -1,0 +1,43 @@
+"""Every difference between the Ray releases that we support."""
+
+import copy
+from typing import Any
+
+from ray import _raylet
+from ray.rllib.utils.debug import update_global_seed_if_necessary
+from ray.rllib.utils.metrics import stats
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+
+# Later releases clear every sum after each iteration, and have "lifetime_sum" for the others.
+_SUMS_PERSIST = not hasattr(stats, "LifetimeSumStats")
+
+
+def seed_runner(config: Any, worker_index: int) -> None:
+    """Seeds the global generators, which not every release does for a runner on its own."""
+    if config.seed is not None:
+        seed = config.seed + worker_index + 1_000_000 * config.in_evaluation
+        update_global_seed_if_necessary(config.framework_str, seed)
+
+
+def log_count(metrics: MetricsLogger, key: tuple[str, ...], count: int) -> None:
+    """Adds to a sum that starts again with each iteration."""
+    clear = {"clear_on_reduce": True} if _SUMS_PERSIST else {}
+    metrics.log_value(key, count, reduce="sum", **clear)
+
+
+def merge_metrics(metrics: MetricsLogger, results: list[dict[str, Any]], key: str) -> None:
+    merge = getattr(metrics, "aggregate", None) or metrics.merge_and_log_n_dicts
+    merge(results, key=key)
+
+
+def copy_custom_data(source: Any, target: Any) -> None:
+    """Carries what callbacks have noted on an episode over to a slice of it."""
+    for name in "_custom_data", "_temporary_timestep_data":
+        if hasattr(source, name):
+            setattr(target, name, copy.deepcopy(getattr(source, name)))
+
+
+def forget_auth_token() -> None:
+    """Makes Ray read its token anew. Early releases have no tokens."""
+    if loader := getattr(_raylet, "AuthenticationTokenLoader", None):
+        loader.instance().reset_cache()

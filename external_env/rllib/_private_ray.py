@@ -1,0 +1,95 @@
+"""Starts a Ray that stays on this machine."""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import ray
+from ray._private import ray_constants, services
+from ray._private import utils as ray_utils
+from ray.rllib.algorithms import algorithm
+from ray.tune.trainable import trainable
+
+from external_env.rllib import _compat
+
+
+@contextmanager
+def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> Iterator[None]:
+    """Provides a Ray for the length of a ``with`` block.
+
+    ``ray.init()``, which ``build_algo()`` calls by itself, listens on the outward address and asks
+    cloud metadata services where it is. The Ray started here listens on loopback, contacts nothing
+    and writes nothing to your home folder; your own code, in actors too, sees the usual ``HOME``.
+
+    A Ray that is running already (in this process, from ``ray start``, or at ``address`` or
+    ``RAY_ADDRESS``) is used as it is, and left running.
+
+    Args:
+        address: Of a running cluster.
+        num_cpus: How many CPUs a new Ray declares. Each remote runner takes one.
+    """
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="external-env-")))
+        # Every Algorithm makes itself a log folder under ~/ray_results; no setting moves that.
+        for module in trainable, algorithm:
+            stack.enter_context(
+                mock.patch.object(module, "DEFAULT_STORAGE_PATH", str(scratch), create=True)
+            )
+        if not ray.is_initialized():
+            _compat.forget_auth_token()
+            stack.callback(_compat.forget_auth_token)
+            stack.callback(ray.shutdown)
+            address = address or os.environ.get("RAY_ADDRESS") or _started_cluster()
+            if address and address != "local":
+                ray.init(address, logging_level=logging.ERROR)
+            else:
+                # Ray read its environment variable when it was imported.
+                stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+                _start(scratch, num_cpus)
+        yield
+
+
+def _started_cluster() -> str | None:
+    """The address that ``ray start`` has left behind, if its cluster is still alive."""
+    address = ray_utils.read_ray_address()
+    return address if address and address in services.find_gcs_addresses() else None
+
+
+def _start(home: Path, num_cpus: int | None) -> None:
+    # Ray's daemons skip the cloud metadata services only if this file is in their home.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    token = home / "token"
+    token.write_text(secrets.token_hex(32))
+    usual = {"HOME": str(Path.home())}
+    for_daemons = {
+        "HOME": str(home),
+        # Python finds what `pip install --user` installed through HOME.
+        "PYTHONUSERBASE": site.getuserbase(),
+        # Ray's would be in HOME, where actors, which get the usual one back, would not find it.
+        "RAY_AUTH_TOKEN_PATH": str(token),
+        # Despite its name, this makes Ray bind 127.0.0.1 on every system.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    before = {name: os.environ.get(name) for name in for_daemons}
+    os.environ.update(for_daemons)
+    try:
+        ray.init(
+            "local",
+            num_cpus=num_cpus,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env={"env_vars": usual},
+        )
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

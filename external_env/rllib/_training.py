@@ -1,0 +1,38 @@
+"""Runs an algorithm until it is good enough or out of steps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from external_env.rllib._bridge import RETURN_WINDOW, Bridge, Progress
+
+
+@dataclass(frozen=True)
+class Goal:
+    max_steps: int
+    stop_return: float | None = None
+
+    def reached(self, progress: Progress) -> bool:
+        mean = progress.mean_return
+        return self.stop_return is not None and mean is not None and mean >= self.stop_return
+
+    def is_over(self, progress: Progress) -> bool:
+        # A few lucky episodes must not end a run early.
+        is_sure = len(progress.recent_returns) == RETURN_WINDOW
+        return progress.steps >= self.max_steps or (is_sure and self.reached(progress))
+
+
+def iterations(algo: Any, goal: Goal, progress: Progress) -> Iterator[dict[str, Any]]:
+    """Yields RLlib's result after each iteration. ``progress`` is kept up, after an error too."""
+    while not goal.is_over(progress):
+        try:
+            result = algo.train()
+        finally:
+            for part in algo.env_runner_group.foreach_env_runner(_take_progress):
+                progress.add(part)
+        yield result
+
+
+def _take_progress(runner: Any) -> Progress:
+    bridge: Bridge | None = runner._bridge
+    return Progress() if bridge is None else bridge.take_progress()

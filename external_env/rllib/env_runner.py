@@ -1,0 +1,131 @@
+"""The runner for RLlib's new API stack."""
+
+from typing import Any
+
+from gymnasium.vector.utils import batch_space
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
+
+from external_env.core.batching import Quota, Unit
+from external_env.errors import ConfigurationError
+from external_env.rllib import _compat
+from external_env.rllib._bridge import Bridge, refuse_stepping_settings
+from external_env.rllib._module_bridge import ModuleBridge
+
+
+class ExternalEnvRunner(SingleAgentEnvRunner):
+    """Samples an ``ExternalEnv``: ``config.env_runners(env_runner_cls=ExternalEnvRunner)``.
+
+    The env is ``runner.env.unwrapped``. Its ``run()`` starts with the first ``sample()``, and it is
+    served only while ``sample()`` is running. ``stop()`` closes it.
+    """
+
+    def __init__(self, *, config: Any, episode_horizon: int | None = None, **kwargs: Any) -> None:
+        refuse_stepping_settings(config, episode_horizon)
+        if not config.enable_env_runner_and_connector_v2:
+            raise ConfigurationError(
+                "The config is for RLlib's old API stack. Use ExternalRolloutWorker."
+            )
+        self._env_creator = kwargs.get("env_creator")
+        self._bridge: ModuleBridge | None = None
+        # Over all runners; exploration schedules run on it.
+        self._lifetime_steps = 0
+        _compat.seed_runner(config, kwargs.get("worker_index") or 0)
+        super().__init__(config=config, **kwargs)
+        if self.module is None:
+            raise ConfigurationError(
+                "RLlib could build no RLModule from this config and the env's spaces. Start from an "
+                "algorithm's config, such as PGConfig(), or set rl_module(rl_module_spec=...)."
+            )
+
+    def make_env(self) -> None:
+        """Closes the env, if there is one, and builds another."""
+        self.stop()
+        context = EnvContext(
+            self.config.env_config, worker_index=self.worker_index, num_workers=self.num_workers
+        )
+        self._bridge = ModuleBridge(self._create_env(context), self)
+        self.env, self.num_envs = _VectorView(self._bridge), 1
+        make_callback(
+            "on_environment_created",
+            callbacks_objects=self._callbacks,
+            callbacks_functions=self.config.callbacks_on_environment_created,
+            kwargs={
+                "env_runner": self,
+                "metrics_logger": self.metrics,
+                "env": self._bridge.env,
+                "env_context": context,
+            },
+        )
+
+    def sample(
+        self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **kwargs: Any
+    ) -> list[SingleAgentEpisode]:
+        """Serves the env until a batch is ready: as the config says, unless a size is given.
+
+        ``force_reset`` has no effect, since only the env can start an episode. A remote runner
+        returns ``[]`` if the batch takes more than half of ``sample_timeout_s``, and goes on with
+        the same batch next time.
+
+        Raises:
+            PolicyFailed, ServingFailed: from the policy's error, or from that of ``run()``.
+            ServingFinished: ``run()`` has returned, and nothing is left.
+        """
+        if self._bridge is None:
+            raise ConfigurationError(
+                "This runner has no env, because remote runners do the sampling. To sample here "
+                "too, set env_runners(create_env_on_local_worker=True)."
+            )
+        if num_episodes is not None:
+            self._quota = Quota(int(num_episodes), Unit.EPISODES)
+        elif num_timesteps is not None:
+            self._quota = Quota(int(num_timesteps), Unit.STEPS)
+        else:
+            self._quota = self._bridge.default_quota()
+        # The base class pulls fresh weights, calls _sample, and fires on_sample_end.
+        return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._lifetime_steps = int(state.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, self._lifetime_steps))
+
+    def stop(self) -> None:
+        if self._bridge is not None:
+            self._bridge.env.close()
+
+    def _sample(
+        self, *, explore: bool, random_actions: bool = False, **_: Any
+    ) -> list[SingleAgentEpisode]:
+        assert self._bridge is not None
+        episodes = self._bridge.sample(self._quota, explore, random_actions)
+        self._lifetime_steps += sum(map(len, episodes)) * (self.config.num_env_runners or 1)
+        return episodes
+
+    def _create_env(self, context: EnvContext) -> object:
+        env = self.config.env
+        if self._env_creator is not None:
+            return self._env_creator(context)
+        if env is None:
+            raise ConfigurationError("The config names no env. Set environment(env=...).")
+        if callable(env):
+            return env(context)
+        _, create = Algorithm._get_env_id_and_creator(env, self.config)
+        return create(context)
+
+
+class _VectorView:
+    """An ``ExternalEnv`` in the shape of the vector env whose spaces RLlib reads."""
+
+    num_envs = 1
+
+    def __init__(self, bridge: Bridge) -> None:
+        self.unwrapped = bridge.env
+        self.envs = [bridge.env]
+        self.single_observation_space = bridge.env.observation_space
+        self.single_action_space = bridge.scale.policy_space
+        self.observation_space = batch_space(self.single_observation_space)
+        self.action_space = batch_space(self.single_action_space)

@@ -1,0 +1,5 @@
+"""Vanilla policy gradient (REINFORCE), on both API stacks."""
+
+from external_env.rllib.pg.algorithm import PG, PGConfig
+
+__all__ = ["PG", "PGConfig"]

@@ -1,0 +1,161 @@
+"""A real RLlib runner of either API stack round one env, with its samples as plain steps."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tree
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.policy.sample_batch import convert_ma_batch_to_sample_batch
+
+import mock_envs
+from external_env.env import ExternalEnv
+from external_env.errors import ConfigurationError, ServingFinished
+from external_env.rllib import ExternalEnvRunner, ExternalRolloutWorker, PGConfig
+from external_env.rllib._bridge import ACTION_LOGGED, BEHAVIOR_LOGP
+
+_POLICIES = {
+    "random": {"new": mock_envs.MockRLModule, "old": mock_envs.MockPolicy},
+    "scripted": {"new": mock_envs.ScriptedRLModule, "old": mock_envs.ScriptedPolicy},
+    "bad": {"new": mock_envs.BadRLModule, "old": mock_envs.BadPolicy},
+}
+
+
+@dataclass(frozen=True)
+class SampledStep:
+    """One row of training data, the same on both API stacks."""
+
+    episode: str | int
+    """RLlib's id, not the caller's."""
+    t: int
+    observation: Any
+    action: Any
+    """On the policy's scale: a bounded Box runs from -1 to 1."""
+    reward: float
+    next_observation: Any
+    terminated: bool
+    truncated: bool
+    info: dict[Any, Any]
+    logged: bool
+    behavior_logp: float | None
+    """The chooser's own log-probability; ``None`` if unknown."""
+    action_logp: float | None
+    """The policy's log-probability; ``None`` if it gives none."""
+
+
+class Rig:
+    """Samples an env with a mock policy. It needs no running Ray. Use it in a ``with`` block.
+
+    Args:
+        env: The rig closes it.
+        stack: ``"new"`` or ``"old"``.
+        policy: ``"random"``, ``"scripted"`` or ``"bad"`` from ``mock_envs``, or a class of yours.
+        configure: Changes the ``AlgorithmConfig`` in place, before the runner is built.
+    """
+
+    def __init__(
+        self,
+        env: ExternalEnv,
+        stack: str = "new",
+        *,
+        policy: str | type = "random",
+        batch_mode: str = "truncate_episodes",
+        fragment_length: int = 40,
+        seed: int = 0,
+        configure: Callable[[AlgorithmConfig], object] | None = None,
+    ) -> None:
+        if stack not in ("new", "old"):
+            raise ConfigurationError(f"stack is {stack!r}. Choose 'new' or 'old'.")
+        if isinstance(policy, str) and policy not in _POLICIES:
+            raise ConfigurationError(f"policy is {policy!r}. Choose from {list(_POLICIES)}.")
+        policy_class = _POLICIES[policy][stack] if isinstance(policy, str) else policy
+        config = mock_config(stack, policy_class).debugging(seed=seed)
+        config.env_runners(batch_mode=batch_mode, rollout_fragment_length=fragment_length)
+        if configure is not None:
+            configure(config)
+        self.env = env
+        self.runner = (ExternalEnvRunner if stack == "new" else ExternalRolloutWorker)(
+            config=config, env_creator=lambda _: env, default_policy_class=policy_class
+        )
+
+    def sample(self) -> list[SampledStep]:
+        """One batch. Raises what the runner's ``sample()`` raises."""
+        return sampled_steps(self.runner.sample())
+
+    def sample_all(self) -> list[list[SampledStep]]:
+        """Every batch, of an env whose ``run()`` returns or that gets closed."""
+        batches = []
+        while True:
+            try:
+                batches.append(self.sample())
+            except ServingFinished:
+                return batches
+
+    def __enter__(self) -> "Rig":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.runner.stop()
+
+
+def mock_config(stack: str, policy_class: type) -> AlgorithmConfig:
+    """A config for a mock policy, that leaves nested values nested on the old stack too."""
+    new = stack == "new"
+    config = PGConfig()
+    config.api_stack(enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new)
+    if new:
+        return config.rl_module(rl_module_spec=RLModuleSpec(module_class=policy_class))
+    return config.experimental(_disable_preprocessor_api=True, _disable_action_flattening=True)
+
+
+def sampled_steps(sample: Any) -> list[SampledStep]:
+    """Reads what a runner of either stack returns, RLlib's own runners included."""
+    if isinstance(sample, list):
+        return [step for episode in sample for step in _steps_of_episode(episode)]
+    return list(_steps_of_batch(convert_ma_batch_to_sample_batch(sample))) if sample.count else []
+
+
+def _steps_of_episode(episode: Any) -> Iterator[SampledStep]:
+    for i in range(len(episode)):
+        is_last = i == len(episode) - 1
+        yield SampledStep(
+            episode.id_,
+            episode.t_started + i,
+            episode.get_observations(i),
+            episode.get_actions(i),
+            float(episode.get_rewards(i)),
+            episode.get_observations(i + 1),
+            is_last and bool(episode.is_terminated),
+            is_last and bool(episode.is_truncated),
+            episode.get_infos(i + 1),
+            *_choice({name: column[i] for name, column in episode.extra_model_outputs.items()}),
+        )
+
+
+def _steps_of_batch(batch: Any) -> Iterator[SampledStep]:
+    columns = {name: batch[name] for name in batch if name not in ("infos", "seq_lens")}
+    for i in range(batch.count):
+        row = tree.map_structure(lambda column, i=i: column[i], columns)
+        yield SampledStep(
+            int(row["eps_id"]),
+            int(row["t"]),
+            row["obs"],
+            row["actions"],
+            float(row["rewards"]),
+            row.get("new_obs"),
+            bool(row["terminateds"]),
+            bool(row["truncateds"]),
+            batch["infos"][i],
+            *_choice(row),
+        )
+
+
+def _choice(row: dict[str, Any]) -> tuple[bool, float | None, float | None]:
+    behavior, policy = (float(row.get(name, math.nan)) for name in (BEHAVIOR_LOGP, "action_logp"))
+    return (
+        bool(row.get(ACTION_LOGGED, False)),
+        None if math.isnan(behavior) else behavior,
+        None if math.isnan(policy) else policy,
+    )

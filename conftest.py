@@ -14,6 +14,15 @@ from contextlib import ExitStack
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--learning-seed", type=int, default=0, help="the learning tests' seed")
+
+
+@pytest.fixture
+def learning_seed(request):
+    return request.config.getoption("--learning-seed")
+
+
 @pytest.fixture(scope="session")
 def private_ray():
     from external_env.rllib import private_ray

@@ -123,7 +123,7 @@ def _bounds(space: Any, path: str) -> tuple[Any, Any]:
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.Discrete):
-        return space.start, space.start + space.n - 1
+        return space.start, int(space.start) + int(space.n) - 1
     if isinstance(space, spaces.MultiDiscrete):
         return space.start, space.start + space.nvec - 1
     if isinstance(space, spaces.MultiBinary):

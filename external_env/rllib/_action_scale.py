@@ -66,7 +66,7 @@ def _policy_space(space: Any) -> Space[Any]:
     if isinstance(space, spaces.Tuple):
         return spaces.Tuple([_policy_space(child) for child in space])
     if isinstance(space, spaces.Discrete):
-        return spaces.Discrete(space.n)
+        return spaces.Discrete(int(space.n))
     if isinstance(space, spaces.MultiDiscrete):
         return spaces.MultiDiscrete(space.nvec)
     if isinstance(space, spaces.MultiBinary):

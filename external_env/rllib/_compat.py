@@ -1,6 +1,9 @@
 """Every difference between the Ray releases that we support."""
 
 import copy
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ray import _raylet
@@ -8,8 +11,8 @@ from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.rllib.utils.metrics import stats
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-# Later releases clear every sum after each iteration, and have "lifetime_sum" for the others.
-_SUMS_PERSIST = not hasattr(stats, "LifetimeSumStats")
+# Whether metrics persist between iterations unless told otherwise, and are merged value by value.
+_EARLY_METRICS = not hasattr(stats, "LifetimeSumStats")
 
 
 def seed_runner(config: Any, worker_index: int) -> None:
@@ -21,8 +24,29 @@ def seed_runner(config: Any, worker_index: int) -> None:
 
 def log_count(metrics: MetricsLogger, key: tuple[str, ...], count: int) -> None:
     """Adds to a sum that starts again with each iteration."""
-    clear = {"clear_on_reduce": True} if _SUMS_PERSIST else {}
+    clear = {"clear_on_reduce": True} if _EARLY_METRICS else {}
     metrics.log_value(key, count, reduce="sum", **clear)
+
+
+def reduce_with_exact_means(
+    metrics: MetricsLogger, keys: Iterable[tuple[str, ...]], reduce: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """Calls ``reduce``, but passes the values under ``keys`` on singly.
+
+    Later releases average the means of an iteration's samples, however many episodes each held.
+    """
+    if _EARLY_METRICS:
+        return reduce()
+    singles = {key: list(_at(metrics.stats, key).values) for key in keys if key in metrics}
+    reduced = reduce()
+    for key, values in singles.items():
+        if values:
+            _at(reduced, key).values = values
+    return reduced
+
+
+def _at(nest: dict[str, Any], key: tuple[str, ...]) -> Any:
+    return functools.reduce(operator.getitem, key, nest)
 
 
 def merge_metrics(metrics: MetricsLogger, results: list[dict[str, Any]], key: str) -> None:

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from gymnasium.spaces import Discrete
 from ray.rllib.algorithms import dqn
 from ray.rllib.utils.from_config import from_config
 from ray.rllib.utils.replay_buffers import MultiAgentPrioritizedReplayBuffer, ReplayBuffer
+
+from external_env.errors import ConfigurationError
 
 
 class DQNConfig(dqn.DQNConfig):
@@ -21,6 +24,15 @@ class DQNConfig(dqn.DQNConfig):
             buffer.setdefault("prioritized_replay_alpha", buffer.pop("alpha", 0.6))
             buffer.setdefault("prioritized_replay_beta", buffer.pop("beta", 0.4))
         super().validate()
+
+    def get_rl_module_spec(self, *args: Any, **kwargs: Any) -> Any:
+        spec = super().get_rl_module_spec(*args, **kwargs)
+        # RLlib reports this as a deprecated constructor.
+        if not isinstance(spec.action_space, Discrete | None):
+            raise ConfigurationError(
+                f"DQN needs a Discrete action space, not {spec.action_space}. Use PPO or PG."
+            )
+        return spec
 
 
 class DQN(dqn.DQN):

@@ -5,16 +5,30 @@ from typing import Any
 from gymnasium.vector.utils import batch_space
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.core import DEFAULT_AGENT_ID, DEFAULT_MODULE_ID
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
+from ray.rllib.utils.metrics import (
+    EPISODE_LEN_MEAN,
+    EPISODE_RETURN_MEAN,
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+)
 
 from external_env.core.batching import Quota, Unit
 from external_env.errors import ConfigurationError
 from external_env.rllib import _compat
-from external_env.rllib._bridge import Bridge, refuse_stepping_settings
+from external_env.rllib._bridge import TRAINING_DISABLED, Bridge, refuse_stepping_settings
 from external_env.rllib._module_bridge import ModuleBridge
+
+_EPISODE_MEANS = (
+    (EPISODE_LEN_MEAN,),
+    (EPISODE_RETURN_MEAN,),
+    ("agent_episode_return_mean", DEFAULT_AGENT_ID),
+    ("module_episode_return_mean", DEFAULT_MODULE_ID),
+    (TRAINING_DISABLED, EPISODE_LEN_MEAN),
+    (TRAINING_DISABLED, EPISODE_RETURN_MEAN),
+)
 
 
 class ExternalEnvRunner(SingleAgentEnvRunner):
@@ -38,8 +52,8 @@ class ExternalEnvRunner(SingleAgentEnvRunner):
         super().__init__(config=config, **kwargs)
         if self.module is None:
             raise ConfigurationError(
-                "RLlib could build no RLModule from this config and the env's spaces. Start from an "
-                "algorithm's config, such as PGConfig(), or set rl_module(rl_module_spec=...)."
+                "RLlib could build no RLModule for this config and these spaces. Start from an "
+                "algorithm's config, such as PGConfig(), and check that it supports the spaces."
             )
 
     def make_env(self) -> None:
@@ -88,6 +102,9 @@ class ExternalEnvRunner(SingleAgentEnvRunner):
             self._quota = self._bridge.default_quota()
         # The base class pulls fresh weights, calls _sample, and fires on_sample_end.
         return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)
+
+    def get_metrics(self) -> dict[str, Any]:
+        return _compat.reduce_with_exact_means(self.metrics, _EPISODE_MEANS, super().get_metrics)
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)

@@ -68,7 +68,7 @@ class ExternalRolloutWorker(RolloutWorker):
             self.env = self._bridge.env
             self.async_env = _BaseEnvView(self.env)
             self.sampler = _Reader(self._bridge)
-            self.input_reader = self._get_input_creator_from_config()(self.io_context)
+            self.input_reader: InputReader = self._get_input_creator_from_config()(self.io_context)
             self.callbacks.on_sub_environment_created(
                 worker=self, sub_environment=self.env, env_context=self.env_context
             )

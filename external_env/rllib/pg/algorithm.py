@@ -21,8 +21,6 @@ from external_env.rllib import _compat
 from external_env.rllib.pg.learner import PGCatalog, PGTorchLearner, PGTorchRLModule
 from external_env.rllib.pg.policy import PGTorchPolicy
 
-_HIDDEN_LAYERS = (64, 64)
-
 
 class PGConfig(AlgorithmConfig):
     """Settings for ``PG``. The defaults learn CartPole."""
@@ -32,12 +30,11 @@ class PGConfig(AlgorithmConfig):
         self.exploration_config = {"type": "StochasticSampling"}
         super().__init__(algo_class=algo_class or PG)
         self.standardize_returns = True
-        self.lr = 4e-3
+        self.lr = 1e-3
         self.train_batch_size = 400
         self.batch_mode = "complete_episodes"
         self.rollout_fragment_length = "auto"
         self.num_env_runners = 0
-        self.model["fcnet_hiddens"] = list(_HIDDEN_LAYERS)
 
     def training(self, *, standardize_returns: bool | None = None, **kwargs: Any) -> "PGConfig":
         """Takes RLlib's general training settings, and one more.
@@ -60,10 +57,6 @@ class PGConfig(AlgorithmConfig):
 
     def get_default_learner_class(self) -> type:
         return PGTorchLearner
-
-    @property
-    def _model_config_auto_includes(self) -> dict[str, Any]:
-        return super()._model_config_auto_includes | {"fcnet_hiddens": list(_HIDDEN_LAYERS)}
 
 
 class PG(Algorithm):
@@ -125,7 +118,8 @@ class PG(Algorithm):
 
     def _sample_batch(self) -> Any:
         """RLlib's helper drops the other workers' batches once it has enough; this keeps them."""
-        group, batches = self.env_runner_group, []
+        group = self.env_runner_group
+        batches: list[Any] = []
         while sum(batch.env_steps() for batch in batches) < self.config.total_train_batch_size:
             sampled = group.foreach_env_runner(
                 lambda worker: worker.sample(),

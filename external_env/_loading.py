@@ -1,0 +1,86 @@
+"""Finds a serving env by name, ours or a user's, and builds it."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import reduce
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from external_env.errors import ConfigurationError
+
+ENTRY_POINT_GROUP = "external_env.serving"
+
+_CONFIG_NAMES = {"config", "env_config", "context", "ctx"}
+
+
+def load(name: str) -> Callable[..., Any]:
+    """Resolves an entry point's name or ``module:attribute``, looking in the current folder too."""
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    target = installed[name].value if name in installed.names else name
+    module_name, _, attribute = target.partition(":")
+    if not (module_name and attribute):
+        raise ConfigurationError(
+            f"{name!r} is neither module:attribute nor one of {', '.join(sorted(installed.names))}."
+        )
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found: Any = reduce(getattr, attribute.split("."), importlib.import_module(module_name))
+    except Exception as error:
+        raise ConfigurationError(
+            f"Cannot load {name!r}: {type(error).__name__}: {error}"
+        ) from error
+    if not callable(found):
+        raise ConfigurationError(f"{name!r} is neither a class nor a function.")
+    return found
+
+
+def wraps_an_env(factory: Callable[..., Any]) -> bool:
+    """Whether it is an adapter, rather than a serving env with a simulator of its own."""
+    return _first_required(factory) not in {None, *_CONFIG_NAMES}
+
+
+def build(
+    factory: Callable[..., Any], make_env: Callable[[], gym.Env[Any, Any]], seed: int | None
+) -> Any:
+    """Calls the factory with what its signature asks for.
+
+    A first required parameter gets ``make_env`` if it is called ``env_creator``, an empty dict if
+    it is named like RLlib's env config, and otherwise an env. A parameter ``seed`` gets the seed.
+    """
+    first = _first_required(factory)
+    keywords = {"seed": seed} if "seed" in inspect.signature(factory).parameters else {}
+    if first is None:
+        return factory(**keywords)
+    if first in _CONFIG_NAMES:
+        return factory({}, **keywords)
+    return factory(make_env if first == "env_creator" else make_env(), **keywords)
+
+
+def _first_required(factory: Callable[..., Any]) -> str | None:
+    for parameter in inspect.signature(factory).parameters.values():
+        is_positional = parameter.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+        if is_positional and parameter.default is parameter.empty and parameter.name != "seed":
+            return parameter.name
+    return None
+
+
+class NamedServing:
+    """An env creator that survives in a checkpoint, as a registered name does not.
+
+    It is a class because RLlib takes nothing else. Checkpoints hold its name and the keys that it
+    reads, so neither may change.
+    """
+
+    def __new__(cls, env_config: Mapping[str, Any]) -> Any:
+        worker_index = getattr(env_config, "worker_index", None) or 0
+        return build(
+            load(env_config["serving"]),
+            lambda: gym.make(env_config["env"]),
+            env_config["seed"] + worker_index,
+        )

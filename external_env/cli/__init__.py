@@ -1,0 +1,36 @@
+"""The ``external-env`` command. Private: its interface is the command line.
+
+A command's module imports Ray only once its arguments are accepted, so that help is quick.
+"""
+
+import sys
+from typing import NoReturn
+
+import typer
+
+from external_env.cli import train
+from external_env.errors import ConfigurationError
+
+_BAD_ARGUMENTS = 2
+# Not every typer release exports this class.
+_UsageError = next(cls for cls in typer.BadParameter.__mro__ if cls.__name__ == "UsageError")
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(train.train)
+
+
+@app.callback(invoke_without_command=True)
+def _overview(context: typer.Context) -> None:
+    """Reinforcement learning with RLlib on systems that run their own loop."""
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def main() -> NoReturn:
+    try:
+        status = app(prog_name="external-env", standalone_mode=False)
+    except (_UsageError, ConfigurationError) as error:  # type: ignore[misc]
+        message = getattr(error, "format_message", error.__str__)()
+        print("external-env:", *message.split(), file=sys.stderr)
+        status = _BAD_ARGUMENTS
+    sys.exit(status)

@@ -1,0 +1,130 @@
+"""The part of ``external-env train`` that needs Ray."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from ray.rllib.algorithms.algorithm import Algorithm
+
+from external_env._loading import NamedServing
+from external_env.cli import _console, _curve
+from external_env.cli._run import Row, Run, RunFolder
+from external_env.errors import ConfigurationError, PolicyFailed, ServingFailed, ServingFinished
+from external_env.rllib import private_ray, recipe
+from external_env.rllib._bridge import Progress
+from external_env.rllib._training import Goal, iterations
+
+_SECONDS_BETWEEN_CHECKPOINTS = 60.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reached: bool | None
+    """``None`` if no stop return was set."""
+    stopped_by: str
+
+    @property
+    def exit_status(self) -> int:
+        return {"interrupt": 130, "error": 3}.get(self.stopped_by, int(self.reached is False))
+
+
+def train_and_save(
+    run: Run,
+    source: RunFolder | None,
+    folder: RunFolder,
+    max_steps: int,
+    stop_return: float | None,
+    ray_address: str | None,
+) -> Outcome:
+    """Adds to ``run``, and saves it in ``folder`` however the training ends."""
+    _console.quiet_libraries()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # The recipes' networks are small; more threads slow them down.
+    goal = Goal(max_steps, stop_return)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(private_ray(ray_address))
+        except (ConnectionError, ValueError) as error:
+            raise ConfigurationError(f"Cannot use Ray at {ray_address!r}: {error}") from error
+        algo = _build(run, source)
+        stack.callback(algo.stop)
+        folder.start(run)
+        interrupted = stack.enter_context(_console.interruptible(algo.env_runner._bridge.env.close))
+        print(f"{'Resuming' if source else 'Training'} {run.settings.describe()}", file=sys.stderr)
+        session = _Session(algo, run, folder)
+        stopped_by = session.train(goal, interrupted)
+        folder.save(run, algo.save)
+        _curve.draw(run, stop_return, folder.curve)
+    return Outcome(None if stop_return is None else goal.reached(session.progress), stopped_by)
+
+
+def _build(run: Run, source: RunFolder | None) -> Any:
+    settings = run.settings
+    try:
+        if source is not None:  # With its own config: a later release's recipe may not fit it.
+            return Algorithm.from_checkpoint(str(source.checkpoint))
+        config = recipe(settings.algo, stack=settings.stack, seed=settings.seed)
+        serving = {"serving": settings.serving, "env": settings.env, "seed": settings.seed}
+        config.environment(NamedServing, env_config=serving).debugging(log_level="ERROR")
+        return config.build_algo()
+    except ConfigurationError:
+        raise
+    except Exception as error:
+        raise ConfigurationError(
+            f"Cannot set up {settings.describe()}: {type(error).__name__}: {error}"
+        ) from error
+
+
+class _Session:
+    """Keeps the run's record in step with the algorithm."""
+
+    def __init__(self, algo: Any, run: Run, folder: RunFolder) -> None:
+        self._algo, self._run, self._folder = algo, run, folder
+        last = run.history[-1]
+        self.progress = Progress(last.steps, last.episodes)
+        self.progress.recent_returns.extend(run.recent_returns)
+        self._saved = time.monotonic()
+        self._started = self._saved - last.seconds
+
+    def train(self, goal: Goal, interrupted: threading.Event) -> str:
+        """Returns what stopped it."""
+        try:
+            self._iterate(goal, interrupted)
+            stopped_by = "stop_return" if goal.reached(self.progress) else "max_steps"
+        except ServingFinished:
+            stopped_by = "serving_finished"
+        except (ServingFailed, PolicyFailed) as error:
+            traceback.print_exception(error.__cause__ or error)
+            stopped_by = "error"
+        except Exception:
+            traceback.print_exc()
+            stopped_by = "error"
+        self._record()
+        return "interrupt" if interrupted.is_set() else stopped_by
+
+    def _iterate(self, goal: Goal, interrupted: threading.Event) -> None:
+        with _console.progress(goal.max_steps) as show:
+            for _ in iterations(self._algo, goal, self.progress):
+                self._record()
+                show(self.progress.steps, self._run.history[-1].describe())
+                if interrupted.is_set():
+                    return
+                if time.monotonic() - self._saved >= _SECONDS_BETWEEN_CHECKPOINTS:
+                    self._folder.save(self._run, self._algo.save)
+                    self._saved = time.monotonic()
+
+    def _record(self) -> None:
+        progress = self.progress
+        if progress.steps == self._run.history[-1].steps:
+            return
+        seconds = round(time.monotonic() - self._started, 2)
+        row = Row(progress.steps, progress.episodes, progress.mean_return, seconds)
+        self._run.history.append(row)
+        self._run.recent_returns = list(progress.recent_returns)
+        self._folder.append(row)

@@ -4,6 +4,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 from gymnasium import spaces
 
 from external_env import ExternalEnv
@@ -49,6 +50,12 @@ def transitions(steps):
 
 def serving_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("external-env")]
+
+
+def gcs_server():
+    """The head daemon of the Ray that this process started."""
+    (server,) = [child for child in psutil.Process().children() if child.name() == "gcs_server"]
+    return server
 
 
 def wait_until(condition):

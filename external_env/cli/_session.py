@@ -50,8 +50,8 @@ def train_and_save(
     with ExitStack() as stack:
         try:
             stack.enter_context(private_ray(ray_address))
-        except (ConnectionError, ValueError) as error:
-            raise ConfigurationError(f"Cannot use Ray at {ray_address!r}: {error}") from error
+        except ConnectionError as error:  # Ray's AuthenticationError is one too.
+            raise ConfigurationError(f"Cannot use the Ray cluster: {error}") from error
         algo = _build(run, source)
         stack.callback(algo.stop)
         folder.start(run)

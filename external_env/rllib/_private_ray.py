@@ -4,11 +4,13 @@ import logging
 import os
 import secrets
 import site
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
+from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, services
@@ -16,6 +18,7 @@ from ray._private import utils as ray_utils
 from ray.rllib.algorithms import algorithm
 from ray.tune.trainable import trainable
 
+from external_env.errors import ConfigurationError
 from external_env.rllib import _compat
 
 
@@ -47,6 +50,7 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
             stack.callback(ray.shutdown)
             address = address or os.environ.get("RAY_ADDRESS") or _started_cluster()
             if address and address != "local":
+                _require_listening(address)
                 ray.init(address, logging_level=logging.ERROR)
             else:
                 # Ray read its environment variable when it was imported.
@@ -59,6 +63,19 @@ def _started_cluster() -> str | None:
     """The address that ``ray start`` has left behind, if its cluster is still alive."""
     address = ray_utils.read_ray_address()
     return address if address and address in services.find_gcs_addresses() else None
+
+
+def _require_listening(address: str) -> None:
+    """Ray would go on trying a wrong address for many minutes."""
+    if address == "auto":
+        return
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    try:
+        if parts.port is None:
+            raise ValueError("it has no port")
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise ConfigurationError(f"No Ray cluster answers at {address!r}: {error}") from error
 
 
 def _start(home: Path, num_cpus: int | None) -> None:

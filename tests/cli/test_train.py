@@ -3,12 +3,15 @@ import json
 import os
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import pytest
+import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from external_env.cli._run import Row, Run, RunFolder, Settings
+from tests.helpers import gcs_server
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -102,6 +105,14 @@ def test_bad_arguments_get_one_line_and_leave_nothing(run, tmp_path, arguments, 
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
+def test_a_dead_cluster_address_is_refused_at_once(run):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        result = run("train", "--ray-address", f"127.0.0.1:{deaf.getsockname()[1]}")
+    assert_one_line(result, "No Ray cluster answers at '127.0.0.1:")
+
+
 def test_a_run_from_a_later_release_is_refused(run, tmp_path):
     folder = stored_run(tmp_path / "run")
     (folder.checkpoint / "external_env_run.json").write_text('{"format_version": 99}')
@@ -182,3 +193,12 @@ def test_runs_stored_by_earlier_releases_go_on(run, tmp_path, sample):
     assert result.returncode == 0
     assert RunFolder(tmp_path / "new").read().history[:-1] == before
     assert RunFolder(tmp_path / "old").read().history == before
+
+
+@pytest.mark.slow
+def test_a_given_cluster_is_used_and_left_running(run, private_ray):
+    access = {k: v for k, v in gcs_server().environ().items() if "TOKEN" in k or "OSX" in k}
+    jobs = len(ray._private.state.jobs())
+    address = ray.get_runtime_context().gcs_address
+    assert run("train", "--max-steps", 1, "--ray-address", address, **access).returncode == 0
+    assert len(ray._private.state.jobs()) == jobs + 1

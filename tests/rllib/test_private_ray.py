@@ -2,13 +2,15 @@ import ipaddress
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
-from ray._private import services
 
 from external_env import rllib
+from tests.helpers import gcs_server
 
 
 @pytest.mark.slow
@@ -33,12 +35,13 @@ for _ in range(2):
 
 def test_the_daemons_listen_on_loopback_and_have_no_reason_to_ask_the_cloud(private_ray):
     assert ray.util.get_node_ip_address() == "127.0.0.1"
-    daemons = services.psutil.Process().children(recursive=True)
-    sockets = [c for daemon in daemons if daemon.is_running() for c in daemon.net_connections()]
+    sockets = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # Another test's actor, on its way out.
+            sockets += process.net_connections()
     hosts = {ipaddress.ip_address(socket.laddr.ip) for socket in sockets}
     assert {(getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts} == {True}
-    (gcs,) = [daemon for daemon in daemons if daemon.name() == "gcs_server"]
-    assert Path(gcs.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
+    assert Path(gcs_server().environ()["HOME"], "ray_bootstrap_config.yaml").exists()
 
 
 def test_a_running_ray_is_used_and_left_running(private_ray):

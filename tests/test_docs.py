@@ -1,0 +1,51 @@
+"""The manual's programs run. A block marked ``python`` is a program; ``py`` is a fragment."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def programs(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def printed_numbers(program, folder):
+    command = [sys.executable, "-c", program]
+    output = subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True)
+    return [float(line) for line in output.stdout.splitlines() if re.fullmatch(r"[\d.]+", line)]
+
+
+@pytest.mark.slow
+def test_the_readme_learns(tmp_path):
+    seeded = programs("README.md")[0].replace('recipe("ppo")', 'recipe("ppo", seed=0)')
+    seeded = seeded.replace(
+        "def run(self):", "def run(self):\n        self.simulator.reset(seed=0)"
+    )
+    returns = printed_numbers(seeded, tmp_path)
+    assert returns[-1] > 1.5 * returns[0]
+
+
+@pytest.mark.slow
+def test_the_rllib_page_trains(tmp_path):
+    (mean_return,) = printed_numbers(*programs("docs/rllib.md"), tmp_path)
+    assert mean_return >= 8  # No CartPole episode is shorter.
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        text = target.read_text() if target.is_file() else ""
+        headings = [re.sub(r"[^\w -]", "", h).lower() for h in re.findall(r"^#+ (.*)", text, re.M)]
+        if not target.exists() or (
+            anchor and anchor not in [h.replace(" ", "-") for h in headings]
+        ):
+            broken.append((path, anchor))
+    assert broken == []

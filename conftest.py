@@ -1,4 +1,4 @@
-"""Fixtures and settings for the whole suite."""
+"""Settings and fixtures for the whole suite, beside those of our own pytest plugin."""
 
 import os
 
@@ -12,6 +12,18 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 
 import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["pytester"]
+pytest.register_assert_rewrite("tests.helpers")
+
+# The quick profile draws the same examples on every run. Choose with --hypothesis-profile.
+_untimed = settings(deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
+settings.register_profile("quick", _untimed, max_examples=25, derandomize=True)
+settings.register_profile(
+    "thorough", _untimed, max_examples=500, derandomize=False, print_blob=True
+)
+settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
@@ -21,27 +33,6 @@ def pytest_addoption(parser):
 @pytest.fixture
 def learning_seed(request):
     return request.config.getoption("--learning-seed")
-
-
-@pytest.fixture(scope="session")
-def private_ray():
-    from external_env.rllib import private_ray
-
-    with private_ray(num_cpus=8):
-        yield
-
-
-@pytest.fixture(params=["new", "old"])
-def api_stack(request):
-    return request.param
-
-
-@pytest.fixture
-def make_rig(api_stack):
-    from external_env.testing._rig import Rig
-
-    with ExitStack() as rigs:
-        yield lambda env, **options: rigs.enter_context(Rig(env, api_stack, **options))
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@
 Importing this package loads neither Ray nor torch. The runners are in ``external_env.rllib``.
 """
 
-from external_env.env import ExternalEnv
+from typing import TYPE_CHECKING, Any
+
 from external_env.errors import (
     ActionTimeout,
     ConfigurationError,
@@ -24,6 +25,9 @@ from external_env.errors import (
     TooManyEpisodes,
     UnknownEpisode,
 )
+
+if TYPE_CHECKING:
+    from external_env.env import ExternalEnv
 
 __all__ = [
     "ActionTimeout",
@@ -46,3 +50,12 @@ __all__ = [
     "TooManyEpisodes",
     "UnknownEpisode",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use: pytest imports this package for our plugin, in everybody's test runs.
+    if name == "ExternalEnv":
+        from external_env.env import ExternalEnv
+
+        return ExternalEnv
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

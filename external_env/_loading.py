@@ -53,13 +53,25 @@ def build(
     A first required parameter gets ``make_env`` if it is called ``env_creator``, an empty dict if
     it is named like RLlib's env config, and otherwise an env. A parameter ``seed`` gets the seed.
     """
-    first = _first_required(factory)
-    keywords = {"seed": seed} if "seed" in inspect.signature(factory).parameters else {}
-    if first is None:
-        return factory(**keywords)
-    if first in _CONFIG_NAMES:
-        return factory({}, **keywords)
-    return factory(make_env if first == "env_creator" else make_env(), **keywords)
+    if wraps_an_env(factory):
+        return build_adapter(factory, make_env, seed)
+    return build_alone(factory, seed)
+
+
+def build_adapter(
+    factory: Callable[..., Any], make_env: Callable[[], gym.Env[Any, Any]], seed: int | None
+) -> Any:
+    env = make_env if _first_required(factory) == "env_creator" else make_env()
+    return factory(env, **_seed_keyword(factory, seed))
+
+
+def build_alone(factory: Callable[..., Any], seed: int | None) -> Any:
+    config: list[dict[str, Any]] = [{}] if _first_required(factory) in _CONFIG_NAMES else []
+    return factory(*config, **_seed_keyword(factory, seed))
+
+
+def _seed_keyword(factory: Callable[..., Any], seed: int | None) -> dict[str, int | None]:
+    return {"seed": seed} if "seed" in inspect.signature(factory).parameters else {}
 
 
 def _first_required(factory: Callable[..., Any]) -> str | None:

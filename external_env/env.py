@@ -15,6 +15,7 @@ from external_env.core.broker import Broker
 from external_env.core.episodes import Episodes
 from external_env.core.intake import Call, Intake
 from external_env.core.records import Choice, Chooser, Ending
+from external_env.core.tap import tapped, watcher_of_new_envs
 from external_env.errors import ConfigurationError, ExternalEnvWarning, InvalidCall
 
 _Id = TypeVar("_Id", bound=Hashable)
@@ -68,6 +69,7 @@ class ExternalEnv:
             action_timeout_s=_seconds("action_timeout_s", action_timeout_s),
         )
         self.__warned: dict[str, object] = {}
+        self.__watcher = watcher_of_new_envs.get()
 
     def run(self) -> None:
         """Override this with your loop. It gets its own thread when a runner first samples.
@@ -76,6 +78,7 @@ class ExternalEnv:
         ``sample()`` hands over what is left and then raises ``ServingFinished``.
         """
 
+    @tapped
     def start_episode(
         self, episode_id: Hashable | None = None, training_enabled: bool = True
     ) -> Any:
@@ -88,6 +91,7 @@ class ExternalEnv:
         self.__broker.start(Call("start_episode", episode_id), bool(training_enabled))
         return episode_id
 
+    @tapped
     def get_action(self, episode_id: Hashable, observation: Any) -> Any:
         """Returns the policy's action, which you then execute.
 
@@ -98,6 +102,7 @@ class ExternalEnv:
         (choice,) = self.__broker.ask([(call, self.__intake.observation(call, observation))])
         return copy.deepcopy(choice.action)
 
+    @tapped
     def get_actions(self, observations: Mapping[_Id, Any]) -> dict[_Id, Any]:
         """``get_action`` for several episodes, by id, in one forward pass. All succeed or none."""
         if not isinstance(observations, Mapping):
@@ -112,6 +117,7 @@ class ExternalEnv:
         choices = self.__broker.ask(observed) if observed else ()
         return {i: copy.deepcopy(choice.action) for i, choice in zip(ids, choices, strict=True)}
 
+    @tapped
     def log_action(
         self,
         episode_id: Hashable,
@@ -130,6 +136,7 @@ class ExternalEnv:
         choice = Choice(self.__intake.action(call, action), Chooser.CALLER, logp)
         self.__broker.log(call, observation, choice)
 
+    @tapped
     def log_returns(
         self, episode_id: Hashable, reward: SupportsFloat, info: Mapping[Any, Any] | None = None
     ) -> None:
@@ -141,9 +148,10 @@ class ExternalEnv:
                 "early reward",
                 f"{call}: the episode has no action yet, so this reward belongs to no step and "
                 "is left out. Log each reward after the action that earned it.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
+    @tapped
     def end_episode(
         self, episode_id: Hashable, observation: Any, *, truncated: bool = False
     ) -> None:
@@ -156,6 +164,7 @@ class ExternalEnv:
         ending = Ending.TRUNCATED if truncated else Ending.TERMINATED
         self.__broker.end(call, self.__intake.observation(call, observation), ending)
 
+    @tapped
     def close(self) -> None:
         """Wakes every waiting call with ``EnvClosed``, and waits a moment for ``run()`` to end.
 
@@ -167,7 +176,7 @@ class ExternalEnv:
                 "close(). Let EnvClosed propagate out of it, or override close() to wake whatever "
                 "it is waiting for.",
                 ExternalEnvWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
 
     def __reduce__(self) -> NoReturn:
@@ -182,6 +191,10 @@ class ExternalEnv:
         self.__broker.attach(self.run if has_loop else None, type(self).__name__)
         return self.__broker
 
+    def _release_sampler(self) -> bool:
+        """Stops serving without a subclass's help. Returns whether ``run()`` has ended."""
+        return self.__broker.close(patience_s=0)
+
     def _is_initialised(self) -> bool:
         return "_ExternalEnv__broker" in vars(self)
 
@@ -193,7 +206,7 @@ class ExternalEnv:
             what,
             f"{call}: {problem}. It is kept as it is, though a learner may fail on a discrete "
             f"value that does not exist. Widen the {what}_space, or pass strict=True to refuse it.",
-            stacklevel=6,
+            stacklevel=7,
         )
 
     def __warn_once(self, topic: str, message: str, stacklevel: int) -> None:

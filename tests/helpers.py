@@ -52,6 +52,13 @@ def serving_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("external-env")]
 
 
+def assert_one_line(result, message):
+    """How a command refuses bad arguments."""
+    assert (result.returncode, result.stdout) == (2, "")
+    (line,) = result.stderr.splitlines()
+    assert message in line
+
+
 def gcs_server():
     """The head daemon of the Ray that this process started."""
     (server,) = [child for child in psutil.Process().children() if child.name() == "gcs_server"]

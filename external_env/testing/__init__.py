@@ -1,1 +1,44 @@
-"""Tools for testing serving envs."""
+"""Tools for testing serving envs: conformance checks, pytest suites, and real runners to sample.
+
+Names are imported on first use, since pytest loads this package in everybody's test runs.
+Hypothesis strategies are in ``external_env.testing.strategies``.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from external_env.testing._checks import check_adapter, check_serving_env
+    from external_env.testing._learning import assert_learns
+    from external_env.testing._report import ConformanceError, Report, Result, Status
+    from external_env.testing._rig import Rig, SampledStep
+    from external_env.testing._suites import AdapterSuite, ServingEnvSuite
+
+__all__ = [
+    "AdapterSuite",
+    "ConformanceError",
+    "Report",
+    "Result",
+    "Rig",
+    "SampledStep",
+    "ServingEnvSuite",
+    "Status",
+    "assert_learns",
+    "check_adapter",
+    "check_serving_env",
+]
+
+_HOMES = {
+    "_checks": ("check_adapter", "check_serving_env"),
+    "_learning": ("assert_learns",),
+    "_report": ("ConformanceError", "Report", "Result", "Status"),
+    "_rig": ("Rig", "SampledStep"),
+    "_suites": ("AdapterSuite", "ServingEnvSuite"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,7 +11,7 @@ import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from external_env.cli._run import Row, Run, RunFolder, Settings
-from tests.helpers import gcs_server
+from tests.helpers import assert_one_line, gcs_server
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -70,12 +70,6 @@ def test_help_does_not_import_ray(run):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert (result.returncode, "--stop-return" in result.stdout) == (0, True)
     assert imported & {"typer", "ray", "torch"} == {"typer"}
-
-
-def assert_one_line(result, message):
-    assert (result.returncode, result.stdout) == (2, "")
-    (line,) = result.stderr.splitlines()
-    assert message in line
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,75 @@
+"""``external-env new``: a project to start from."""
+
+import enum
+import importlib.util
+import keyword
+import re
+import shlex
+from pathlib import Path
+from string import Template
+from typing import Annotated
+
+import typer
+
+from external_env.errors import ConfigurationError
+
+_TEMPLATES = Path(__file__).with_name("templates")
+# Packaging tools leave out files whose names start with a dot.
+_DOTTED = {"github", "gitignore"}
+
+
+class Kind(str, enum.Enum):
+    simple = "simple"
+    off_policy = "off-policy"
+    part_off_policy = "part-off-policy"
+    multi = "multi"
+
+
+def new(
+    name: Annotated[Path, typer.Argument(help="The folder to create.", metavar="NAME")],
+    kind: Annotated[
+        Kind,
+        typer.Option(help="Who acts: the policy, a rule, both, or the policy in many episodes."),
+    ] = Kind.simple,
+) -> None:
+    """Write a project with a simulator, its serving env, a training script and tests."""
+    package = _package_name(name.resolve().name)
+    files = _render(kind, package)
+    try:
+        if name.exists() and (not name.is_dir() or any(name.iterdir())):
+            raise ConfigurationError(f"{name} exists already. Choose another name.")
+        for path, text in files.items():
+            (name / path).parent.mkdir(parents=True, exist_ok=True)
+            with (name / path).open("x", encoding="utf-8") as file:
+                file.write(text)
+    except OSError as error:
+        raise ConfigurationError(f"Cannot write to {name}: {error.strerror}.") from error
+    print(f"Wrote {len(files)} files. The serving env is in {name / package / 'serving.py'}. Next:")
+    print(f"\n  cd {shlex.quote(str(name))}\n  pytest\n  python train.py")
+
+
+def _package_name(folder: str) -> str:
+    """Only this, never the name as typed, goes into the files."""
+    package = "_".join(re.findall(r"[a-z0-9]+", folder.lower()))
+    if not package.isidentifier() or keyword.iskeyword(package):
+        raise ConfigurationError(
+            f"No Python package can be named after {folder!r}. Start with a letter from a to z, "
+            "and avoid Python's keywords."
+        )
+    found = importlib.util.find_spec(package)
+    if package in ("tests", "train") or (found is not None and found.origin is not None):
+        raise ConfigurationError(f"A module named {package} exists already. Choose another name.")
+    return package
+
+
+def _render(kind: Kind, package: str) -> dict[Path, str]:
+    """The common files, unless the kind has its own version of one."""
+    files = {}
+    for root in _TEMPLATES / "common", _TEMPLATES / kind.value:
+        for template in sorted(root.rglob("*.tmpl")):
+            parts = template.relative_to(root).with_suffix("").parts
+            path = Path(
+                *({"package": package}.get(p, f".{p}" if p in _DOTTED else p) for p in parts)
+            )
+            files[path] = Template(template.read_text(encoding="utf-8")).substitute(package=package)
+    return files

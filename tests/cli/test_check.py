@@ -1,0 +1,42 @@
+import pytest
+
+from tests.helpers import assert_one_line
+
+PLANT = """
+from mock_envs import MockEnv
+from serving_adapters import SimpleServing
+
+def endless():
+    print("the plant is starting")
+    return SimpleServing(MockEnv(10**9))
+
+class NeverTruncates(SimpleServing):
+    def end_episode(self, episode_id, observation, truncated):
+        super().end_episode(episode_id, observation)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "status", "line"),
+    [
+        ("plant:endless --endless", 0, "not exercised episodes-fill"),
+        ("plant:endless --max-steps 100", 1, "failed        episodes-fill"),
+        ("plant:NeverTruncates", 1, "failed        endings-match"),
+    ],
+)
+def test_the_report_is_printed(run, tmp_path, arguments, status, line):
+    (tmp_path / "plant.py").write_text(PLANT)
+    result = run("check", *arguments.split(), "--timeout", 60)
+    assert (result.returncode, "WARNING" in result.stderr) == (status, False)
+    assert result.stdout.startswith("passed        builds")
+    assert line in result.stdout
+    assert f" {status} failed, " in result.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("nowhere:Env", "No module named 'nowhere'"), ("simple --endless", "is an adapter")],
+)
+def test_bad_arguments_get_one_line(run, arguments, message):
+    assert_one_line(run("check", *arguments.split()), message)

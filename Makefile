@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: train test test-quick lint install
+.PHONY: train test test-quick test-thorough coverage mutants lint install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -14,6 +14,18 @@ test: $(READY)
 
 test-quick: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+test-thorough: $(READY)
+	$(BIN)/pytest -n 2 --hypothesis-profile thorough --timeout 3600 \
+		tests/test_matrix.py tests/test_state_machine.py $(ARGS)
+
+coverage: $(READY)
+	$(BIN)/pytest --cov tests/core tests/test_env.py
+
+mutants: $(READY)
+	rm -rf mutants
+	$(BIN)/mutmut run
+	$(BIN)/mutmut results
 
 lint: $(READY)
 	$(BIN)/ruff check .

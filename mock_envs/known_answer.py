@@ -28,13 +28,13 @@ class MockEnv(gym.Env[Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._t = 0
-        return np.zeros(1, np.float32), {}
+        return np.ones(1, np.float32), {}
 
     def step(self, action: Any) -> StepResult:
         self._t += 1
         over = self._t >= self._episode_length
         truncated = over and self._truncate
-        return np.zeros(1, np.float32), 1.0, over and not truncated, truncated, {}
+        return np.ones(1, np.float32), 1.0, over and not truncated, truncated, {}
 
 
 class BanditEnv(MockEnv):
@@ -46,4 +46,4 @@ class BanditEnv(MockEnv):
         self._rewards = tuple(rewards)
 
     def step(self, action: Any) -> StepResult:
-        return np.zeros(1, np.float32), self._rewards[int(action)], True, False, {}
+        return np.ones(1, np.float32), self._rewards[int(action)], True, False, {}

@@ -20,4 +20,5 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: make lint
+      - run: make coverage
       - run: make test

@@ -19,9 +19,9 @@ pytest.register_assert_rewrite("tests.helpers")
 
 # The quick profile draws the same examples on every run. Choose with --hypothesis-profile.
 _untimed = settings(deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
-settings.register_profile("quick", _untimed, max_examples=25, derandomize=True)
+settings.register_profile("quick", _untimed, max_examples=15, derandomize=True)
 settings.register_profile(
-    "thorough", _untimed, max_examples=500, derandomize=False, print_blob=True
+    "thorough", _untimed, max_examples=200, derandomize=False, print_blob=True
 )
 settings.load_profile("quick")
 

@@ -191,6 +191,14 @@ class ExternalEnv:
         self.__broker.attach(self.run if has_loop else None, type(self).__name__)
         return self.__broker
 
+    def _close_for_runner(self) -> None:
+        """A subclass written for RLlib's class may have a ``close()`` that skips ours."""
+        try:
+            self.close()
+        finally:
+            if not self.__broker.is_closed:
+                ExternalEnv.close(self)
+
     def _release_sampler(self) -> bool:
         """Stops serving without a subclass's help. Returns whether ``run()`` has ended."""
         return self.__broker.close(patience_s=0)

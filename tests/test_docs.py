@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from external_env.testing._report import ADAPTER_RULES, SERVING_RULES
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -35,6 +37,18 @@ def test_the_readme_learns(tmp_path):
 def test_the_rllib_page_trains(tmp_path):
     (mean_return,) = printed_numbers(*programs("docs/rllib.md"), tmp_path)
     assert mean_return >= 8  # No CartPole episode is shorter.
+
+
+@pytest.mark.slow
+def test_the_guides_env_passes_the_guides_tests(pytester):
+    env, tests = programs("docs/own-serving-env.md")
+    pytester.makepyfile(tank=env, test_tank=tests)
+    pytester.runpytest_subprocess().assert_outcomes(passed=len(SERVING_RULES) + 1)
+
+
+def test_the_manual_lists_every_rule():
+    listed = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/testing.md").read_text(), re.M)
+    assert listed[: len(ADAPTER_RULES)] == list(ADAPTER_RULES)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

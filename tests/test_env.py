@@ -141,7 +141,9 @@ def test_strict_refuses_what_is_out_of_bounds():
         env.end_episode(episode, [2])
 
 
-def test_each_kind_of_slip_draws_one_warning_that_points_at_the_caller():
+@pytest.fixture
+def caught():
+    """The warnings of a loop that makes each kind of slip twice."""
     env = passive_env(observation_space=spaces.Box(0, 1, (1,)))
     with pytest.raises(ee.UnknownEpisode):
         env.log_action("not started", [0], 42)
@@ -152,12 +154,19 @@ def test_each_kind_of_slip_draws_one_warning_that_points_at_the_caller():
             env.log_returns(episode, 1)
             env.log_action(episode, [0], 42)
             env.end_episode(episode, [2])
+    return caught
+
+
+def test_each_kind_of_slip_draws_one_warning(caught):
     assert [str(warning.message).split(".")[0] for warning in caught] == [
         "log_returns(episode 'a'): the episode has no action yet, so this reward belongs to no "
         "step and is left out",
         "log_action(episode 'a'): action is 42, outside Discrete(4)",
         "end_episode(episode 'a'): observation[0] is 2",
     ]
+
+
+def test_warnings_point_at_the_caller(caught):
     assert {(w.category, w.filename) for w in caught} == {(ee.ExternalEnvWarning, __file__)}
 
 

@@ -1,5 +1,6 @@
 """The part of ``external-env train`` that needs Ray."""
 
+import functools
 import os
 import sys
 import threading
@@ -18,7 +19,7 @@ from external_env.cli._run import Row, Run, RunFolder
 from external_env.errors import ConfigurationError, PolicyFailed, ServingFailed, ServingFinished
 from external_env.rllib import private_ray, recipe
 from external_env.rllib._bridge import Progress
-from external_env.rllib._training import Goal, iterations
+from external_env.rllib._training import Goal, iterations, stop_serving
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 
@@ -55,7 +56,9 @@ def train_and_save(
         algo = _build(run, source)
         stack.callback(algo.stop)
         folder.start(run)
-        interrupted = stack.enter_context(_console.interruptible(algo.env_runner._bridge.env.close))
+        interrupted = stack.enter_context(
+            _console.interruptible(functools.partial(stop_serving, algo))
+        )
         print(f"{'Resuming' if source else 'Training'} {run.settings.describe()}", file=sys.stderr)
         session = _Session(algo, run, folder)
         stopped_by = session.train(goal, interrupted)

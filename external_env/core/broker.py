@@ -64,6 +64,10 @@ class Broker:
         self._closed_because: str | None = None
         self._failure: BaseException | None = None
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed_because is not None
+
     # The callers' side.
 
     def start(self, call: Call, training_enabled: bool) -> None:
@@ -130,7 +134,7 @@ class Broker:
                     "Have the env creator build a new one on each call."
                 )
             self._attached = True
-            if run is not None and self._closed_because is None:
+            if run is not None and not self.is_closed:
                 self._thread = threading.Thread(
                     target=self._serve, args=(run,), name=f"external-env: {name}", daemon=True
                 )
@@ -149,7 +153,7 @@ class Broker:
                     return None
                 if self._queue:
                     return self._head()
-                if self._closed_because is not None:
+                if self.is_closed:
                     raise self._why_no_more()
                 alarms = [t for t in (deadline, self._episodes.next_expiry()) if t is not None]
                 self._has_work.wait(min(alarms) - now if alarms else None)
@@ -188,7 +192,7 @@ class Broker:
 
     def _shut(self, because: str, failure: BaseException | None = None) -> None:
         with self._lock:
-            if self._closed_because is not None:
+            if self.is_closed:
                 return
             self._closed_because, self._failure = because, failure
             for request in [item for item in self._queue if isinstance(item, Request)]:
@@ -209,7 +213,7 @@ class Broker:
     # These need the lock held.
 
     def _admit(self, call: Call) -> float:
-        if self._closed_because is not None:
+        if self.is_closed:
             raise EnvClosed(f"{call}: {self._closed_because}.")
         return self._expire()
 
@@ -226,7 +230,7 @@ class Broker:
         return self._admit(call)
 
     def _may_enqueue(self) -> bool:
-        return len(self._queue) < self._max_backlog or self._closed_because is not None
+        return len(self._queue) < self._max_backlog or self.is_closed
 
     def _expire(self) -> float:
         now = self.clock()

@@ -33,6 +33,12 @@ def iterations(algo: Any, goal: Goal, progress: Progress) -> Iterator[dict[str, 
         yield result
 
 
+def stop_serving(algo: Any) -> None:
+    """From another thread: gets the local runner out of ``sample()``, however silent its env."""
+    if (bridge := algo.env_runner._bridge) is not None:
+        bridge.env._release_sampler()
+
+
 def _take_progress(runner: Any) -> Progress:
     bridge: Bridge | None = runner._bridge
     return Progress() if bridge is None else bridge.take_progress()

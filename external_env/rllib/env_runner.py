@@ -60,7 +60,9 @@ class ExternalEnvRunner(SingleAgentEnvRunner):
         """Closes the env, if there is one, and builds another."""
         self.stop()
         context = EnvContext(
-            self.config.env_config, worker_index=self.worker_index, num_workers=self.num_workers
+            self.config.env_config,
+            worker_index=self.worker_index or 0,
+            num_workers=self.num_workers,
         )
         self._bridge = ModuleBridge(self._create_env(context), self)
         self.env, self.num_envs = _VectorView(self._bridge), 1
@@ -112,7 +114,7 @@ class ExternalEnvRunner(SingleAgentEnvRunner):
 
     def stop(self) -> None:
         if self._bridge is not None:
-            self._bridge.env.close()
+            self._bridge.env._close_for_runner()
 
     def _sample(
         self, *, explore: bool, random_actions: bool = False, **_: Any

@@ -47,7 +47,8 @@ class ExternalRolloutWorker(RolloutWorker):
         _compat.seed_runner(config, kwargs.get("worker_index", 0))
         self._bridge: PolicyBridge | None = None
         # A local worker that is told the spaces has remote ones to do the sampling.
-        needs_env = not spaces or kwargs.get("worker_index") or config.create_env_on_local_worker
+        is_idle = spaces and kwargs.get("num_workers") and not kwargs.get("worker_index")
+        needs_env = not is_idle or config.create_env_on_local_worker
         known_spaces = dict(spaces or {})
 
         def create_unseen(context: Any) -> None:
@@ -116,6 +117,9 @@ class _BaseEnvView(BaseEnv):
 
     def get_sub_environments(self, as_dict: bool = False) -> Any:
         return {0: self._env} if as_dict else [self._env]
+
+    def stop(self) -> None:
+        self._env._close_for_runner()
 
     @property
     def observation_space(self) -> Any:

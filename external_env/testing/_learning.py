@@ -10,7 +10,7 @@ from external_env.env import ExternalEnv
 from external_env.errors import ServingFinished
 from external_env.rllib import private_ray, recipe
 from external_env.rllib._bridge import Progress
-from external_env.rllib._training import Goal, iterations
+from external_env.rllib._training import Goal, iterations, stop_serving
 
 
 def assert_learns(
@@ -36,12 +36,10 @@ def assert_learns(
         AssertionError: ``max_steps``, ``timeout_s`` or the end of the loop came first.
     """
     __tracebackhide__ = True
-    envs: list[ExternalEnv] = []
 
     class Creator:  # RLlib takes a class, but no function.
         def __new__(cls, context: Any) -> Any:
-            envs.append(_loading.build_alone(make, seed + (context.worker_index or 0)))
-            return envs[-1]
+            return _loading.build_alone(make, seed + context.worker_index)
 
     config = recipe(algo, stack=stack, seed=seed).environment(Creator)
     if configure is not None:
@@ -51,7 +49,7 @@ def assert_learns(
         cleanup.enter_context(private_ray())
         algorithm = config.build_algo()
         cleanup.callback(algorithm.stop)
-        alarm = threading.Timer(timeout_s, lambda: [env._release_sampler() for env in envs])
+        alarm = threading.Timer(timeout_s, stop_serving, [algorithm])
         cleanup.callback(alarm.cancel)
         alarm.start()
         with suppress(ServingFinished):

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from external_env.testing._timeline import Entry, show
+from external_env.testing._timeline import Entry, Halt, show
 from mock_envs import CountingEnv, Ledger
 
 # Episodes of one step and of many, each both terminated and truncated in the course of ten.
@@ -29,6 +29,7 @@ class Probes:
         self.ledger = Ledger()
         self.step_entries: dict[Position, Entry] = {}
         self.env_of_episode: dict[int, int] = {}
+        self.are_retired = False
         self._action_space = action_space
         self._numbers = itertools.count()
 
@@ -53,6 +54,8 @@ class _Probe(gym.Wrapper[Any, Any, Any, Any]):
         self._number = number
 
     def step(self, action: Any) -> Any:
+        if self._probes.are_retired:
+            raise Halt  # A loop that never calls in has heard nothing of close().
         observation, reward, terminated, truncated, info = result = self.env.step(action)
         ending = ", terminated" * terminated + ", truncated" * truncated
         outcome = _Phrase(f"{show(observation)}, reward {float(reward):g}{ending}")

@@ -3,6 +3,7 @@
 import enum
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from external_env.errors import ExternalEnvError
@@ -98,6 +99,9 @@ class Report:
 
     def __getitem__(self, rule: str) -> Result:
         return {result.rule: result for result in self.results}[rule]
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self.results)
 
     def __bool__(self) -> bool:
         return self.ok  # Or `assert check_adapter(...)` could never fail.

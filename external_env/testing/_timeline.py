@@ -59,7 +59,7 @@ def trace(entries: Iterable[Entry]) -> tuple[str, ...]:
     return tuple(str(entry) for entry in sorted(set(entries), key=lambda entry: entry.order))
 
 
-class _Halt(SystemExit):
+class Halt(SystemExit):
     """Gets past ``except Exception``, and ends a thread quietly."""
 
 
@@ -116,7 +116,7 @@ class Timeline:
             threading.Event().wait()  # It has swallowed even that, so it sleeps for good.
         if thread.name.startswith("external-env") or self.ignores_close:
             self._told_to_halt.add(thread)
-            raise _Halt
+            raise Halt
 
 
 def _copy(value: Any) -> Any:

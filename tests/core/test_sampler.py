@@ -85,6 +85,7 @@ def test_a_loop_is_served_on_a_named_daemon_until_it_returns():
     (rest,) = sampler.sample(Quota(2, Unit.STEPS))
     (step,) = rest.steps
     assert (step.choice.action, step.reward, step.ending) == (2, 4, Ending.TRUNCATED)
+    assert step.next_observation == [3]
     assert (rest.summary.length, rest.summary.total_reward) == (3, 7)
     with pytest.raises(ee.ServingFinished, match=r"no more steps: run\(\) has returned\.$"):
         sampler.sample(ONE_STEP)
@@ -250,6 +251,16 @@ def test_a_sleeping_sampler_wakes_for_work_and_for_an_expiry(in_thread):
     frozen.clear()
     (chunk,) = sampling.result(PATIENCE_S)
     assert (observations([chunk]), chunk.summary.ending) == ([[1]], Ending.TRUNCATED)
+
+
+def test_an_episode_is_idle_again_from_the_moment_that_its_request_is_given_up():
+    env, now = passive_env(action_timeout_s=0.01, episode_timeout_s=10), [0.0]
+    broker_of(env).clock = lambda: now[0]
+    with pytest.raises(ee.ActionTimeout):
+        env.get_action(env.start_episode("a"), [0])
+    now[0] = 10.0
+    with pytest.raises(ee.EpisodeEnded):
+        env.log_action("a", [0], 0)
 
 
 def test_slowed_producers_go_on_as_room_is_made_and_do_not_time_out(in_thread):

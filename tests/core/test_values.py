@@ -45,7 +45,8 @@ def test_ordinary_input_becomes_a_member_of_the_space(space, value):
     assert out_of_bounds == []
 
 
-def test_a_discrete_value_is_a_scalar_that_can_index_a_dict():
+def test_a_discrete_value_is_a_scalar_that_can_index_a_dict_and_a_box_value_an_array():
+    assert isinstance(read(Box(0, 1, ()), 0.5)[0], np.ndarray)
     assert {2: "found"}[read(Discrete(3), np.array(2))[0]] == "found"
 
 

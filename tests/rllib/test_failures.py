@@ -188,6 +188,17 @@ def test_stop_ends_the_loop(make_rig):
     assert serving_threads() == []
 
 
+def test_stop_ends_the_loop_of_a_subclass_whose_close_knows_nothing_of_ours(make_rig):
+    class Ported(SimpleServing):
+        def close(self):
+            self.is_shut_down = True
+
+    rig = make_rig(Ported(MockEnv(25)))
+    rig.sample()
+    rig.runner.stop()
+    assert (rig.env.is_shut_down, serving_threads()) == (True, [])
+
+
 def test_the_loop_may_close_its_own_env(make_rig):
     def loop(env):
         play(env, [1])

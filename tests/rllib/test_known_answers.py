@@ -42,11 +42,7 @@ def state_value(ppo):
 def action_values(dqn):
     if dqn.config.enable_rl_module_and_learner:
         return dqn.env_runner.module.compute_q_values({"obs": OBSERVATION})["qf_preds"][0].tolist()
-    return (
-        dqn.get_policy()
-        .compute_single_action(OBSERVATION[0].numpy())[2]["q_values"]
-        .tolist()
-    )
+    return dqn.get_policy().compute_single_action(OBSERVATION[0].numpy())[2]["q_values"].tolist()
 
 
 def train_dqn(trained, make_env):

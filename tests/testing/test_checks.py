@@ -91,7 +91,7 @@ def _halted_loops_end():
 
 
 def rules_with(report, status):
-    return [result.rule for result in report.results if result.status is status]
+    return [result.rule for result in report if result.status is status]
 
 
 def test_every_rule_has_a_broken_loop():
@@ -240,6 +240,19 @@ def test_a_factory_or_a_close_that_never_returns_costs_one_time_out(monkeypatch)
     )
     assert "had not returned" in check_adapter(Stuck, timeout_s=60)["clean-shutdown"].actual
     release.set()
+
+
+def test_a_loop_that_never_calls_in_is_stopped(monkeypatch):
+    class Deaf(loops.Loop):
+        def run(self):
+            while True:
+                self.env.reset()
+                self.env.step(0)
+
+    monkeypatch.setattr("external_env.env._CLOSE_PATIENCE_S", 0.01)
+    report = check_adapter(Deaf, timeout_s=1)
+    assert rules_with(report, Status.FAILED) == ["fragments-fill", "clean-shutdown"]
+    wait_until(lambda: not serving_threads())
 
 
 @pytest.mark.slow

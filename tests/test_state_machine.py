@@ -223,6 +223,8 @@ class Calls(RuleBasedStateMachine):
                 assert last.truncated == (ending != "terminated")
 
 
+# It is RLlib, on the trainer's thread, that draws from the random module.
+@pytest.mark.filterwarnings("ignore:Do not use the `random` module")
 @pytest.mark.parametrize("stack", ["new", "old"])
 def test_the_calls_agree_with_the_model(stack):
     run_state_machine_as_test(lambda: Calls(stack))

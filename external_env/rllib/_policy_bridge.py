@@ -1,6 +1,7 @@
 """Serves an env from an old-stack Policy and its connectors, and makes sample batches."""
 
 import math
+import random
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -37,6 +38,8 @@ class PolicyBridge(Bridge):
             maxlen=self._config.metrics_num_episodes_for_smoothing
         )
         self._relaxed_connectors: object = None
+        # RLlib draws ids from the global generator, which the user's loop may reseed.
+        self._ids = random.Random(random.getrandbits(64))
 
     @property
     def _policy(self) -> Any:
@@ -122,7 +125,8 @@ class PolicyBridge(Bridge):
         row: dict[str, Any] = {SampleBatch.ENV_ID: 0, SampleBatch.AGENT_INDEX: 0}
         if (step := event.completed) is None:
             assert isinstance(event, Turn)
-            episode = self._live[event.episode] = PolicyEpisode(self._worker)
+            episode = PolicyEpisode(self._worker, self._ids.getrandbits(62))
+            self._live[event.episode] = episode
             connectors.reset(episode.key)  # A restored checkpoint brings old episodes' states.
             self._call_back("on_episode_created", episode)
             self._call_back("on_episode_start", episode)

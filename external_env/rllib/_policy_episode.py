@@ -23,7 +23,7 @@ class PolicyEpisode(EpisodeV2):
     So this one keeps up the figures that callbacks read, and queues the rows for ``build``.
     """
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Any, episode_id: int) -> None:
         super().__init__(
             0,
             worker.policy_map,
@@ -31,9 +31,10 @@ class PolicyEpisode(EpisodeV2):
             worker=worker,
             callbacks=worker.callbacks,
         )
+        self.episode_id = episode_id
         self.agent_index(AGENT)
         # Connectors keep their state under an env id, and here each episode needs its own.
-        self.key = id(self)
+        self.key = episode_id
         # The connectors' latest row and the policy's latest output, until they are confirmed.
         self.observed: dict[str, Any] = {}
         self.proposed: Any = None

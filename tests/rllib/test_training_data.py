@@ -1,6 +1,7 @@
 """What happened is what is trained on."""
 
 import math
+import random
 
 import gymnasium as gym
 import numpy as np
@@ -130,6 +131,15 @@ def test_an_id_used_again_is_a_new_episode_to_rllib(make_rig):
     def loop(env):
         for _ in range(3):
             play(env, [1], episode_id=("line_", 3))
+
+    assert len({step.episode for step in all_steps(make_rig(Script(loop)))}) == 3
+
+
+def test_episodes_stay_apart_though_the_loop_reseeds_the_global_generator(make_rig):
+    def loop(env):
+        for _ in range(3):
+            random.seed(0)
+            play(env, [1])
 
     assert len({step.episode for step in all_steps(make_rig(Script(loop)))}) == 3
 

@@ -20,7 +20,7 @@ test-thorough: $(READY)
 		tests/test_matrix.py tests/test_state_machine.py $(ARGS)
 
 coverage: $(READY)
-	$(BIN)/pytest --cov tests/core tests/test_env.py
+	$(BIN)/pytest tests/core tests/test_env.py --cov
 
 mutants: $(READY)
 	rm -rf mutants

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: train test test-quick test-thorough coverage mutants lint install
+.PHONY: train test test-quick test-thorough coverage mutants lint gate install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -32,6 +32,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# What passes on the tested Ray must pass on the oldest that we support.
+gate: $(READY)
+	$(BIN)/external-env gate --candidate 2.44.1 --quick --allow .ci/gate-allow.toml $(ARGS)
 
 install: $(READY)
 

@@ -22,3 +22,4 @@ jobs:
       - run: make lint
       - run: make coverage
       - run: make test
+      - run: make gate

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from external_env.cli import check, new, train
+from external_env.cli import check, gate, new, train
 from external_env.errors import ConfigurationError
 
 _BAD_ARGUMENTS = 2
@@ -19,6 +19,8 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
 app.command()(check.check)
 app.command()(new.new)
+app.command()(gate.gate)
+app.command()(gate.gate_table)
 
 
 @app.callback(invoke_without_command=True)

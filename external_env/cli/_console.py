@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
 
 _SECONDS_BETWEEN_LINES = 2.0
 
@@ -30,20 +31,36 @@ def progress(total: int) -> Iterator[Callable[[int, str], None]]:
     """Yields ``show(done, text)``: a live bar on a terminal, a line now and then in a log."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        last_line = -_SECONDS_BETWEEN_LINES
-
-        def show_line(done: int, text: str) -> None:
-            nonlocal last_line
-            if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                print(text, file=sys.stderr, flush=True)
-
-        yield show_line
+        show_line = _line_now_and_then()
+        yield lambda done, text: show_line(text)
         return
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("waiting for the first batch", total=total)
         yield lambda done, text: bar.update(task, completed=done, description=text)
+
+
+@contextmanager
+def status() -> Iterator[Callable[[str], None]]:
+    """``progress`` for work of unknown length."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield _line_now_and_then()
+        return
+    with console.status("") as spinner:
+        yield lambda text: spinner.update(Text(text))
+
+
+def _line_now_and_then() -> Callable[[str], None]:
+    last_line = -_SECONDS_BETWEEN_LINES
+
+    def show(text: str) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            print(text, file=sys.stderr, flush=True)
+
+    return show
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Runners that let RLlib sample an ``ExternalEnv``, and algorithms to go with them."""
 
-from external_env.rllib._private_ray import private_ray
+from external_env._private_ray import private_ray
 from external_env.rllib.dqn import DQN, DQNConfig
 from external_env.rllib.env_runner import ExternalEnvRunner
 from external_env.rllib.pg import PG, PGConfig

@@ -1,4 +1,4 @@
-"""Every difference between the Ray releases that we support."""
+"""Every difference between the RLlib releases that we support."""
 
 import copy
 import functools
@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ray import _raylet
 from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.rllib.utils.metrics import stats
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
@@ -59,9 +58,3 @@ def copy_custom_data(source: Any, target: Any) -> None:
     for name in "_custom_data", "_temporary_timestep_data":
         if hasattr(source, name):
             setattr(target, name, copy.deepcopy(getattr(source, name)))
-
-
-def forget_auth_token() -> None:
-    """Makes Ray read its token anew. Early releases have no tokens."""
-    if loader := getattr(_raylet, "AuthenticationTokenLoader", None):
-        loader.instance().reset_cache()

@@ -49,8 +49,8 @@ class PGConfig(AlgorithmConfig):
 
     def validate(self) -> None:
         super().validate()
-        if self.framework_str != "torch":
-            raise ConfigurationError(f"PG runs on torch, not on {self.framework_str!r}.")
+        if self.framework_str not in ("torch", "tf2"):
+            raise ConfigurationError(f"PG runs on torch or tf2, not on {self.framework_str!r}.")
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(module_class=PGTorchRLModule, catalog_class=PGCatalog)
@@ -72,7 +72,11 @@ class PG(Algorithm):
 
     @classmethod
     def get_default_policy_class(cls, config: AlgorithmConfig) -> type:
-        return PGTorchPolicy
+        if config["framework"] == "torch":
+            return PGTorchPolicy
+        from external_env.rllib.pg.tf_policy import PGTF2Policy  # TensorFlow is an extra.
+
+        return PGTF2Policy
 
     def training_step(self) -> dict[str, Any] | None:
         if not self.config.enable_env_runner_and_connector_v2:

@@ -1,3 +1,5 @@
+"""Runs the installed command as a user would."""
+
 import os
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Starts a Ray that stays on this machine."""
+"""Starts a Ray that stays on this machine. It works from Ray 2.38 on, as the gate's probes do."""
 
 import logging
 import os
@@ -13,13 +13,13 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
+from ray import _raylet
 from ray._private import ray_constants, services
 from ray._private import utils as ray_utils
 from ray.rllib.algorithms import algorithm
 from ray.tune.trainable import trainable
 
 from external_env.errors import ConfigurationError
-from external_env.rllib import _compat
 
 
 @contextmanager
@@ -45,8 +45,8 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
                 mock.patch.object(module, "DEFAULT_STORAGE_PATH", str(scratch), create=True)
             )
         if not ray.is_initialized():
-            _compat.forget_auth_token()
-            stack.callback(_compat.forget_auth_token)
+            _forget_auth_token()
+            stack.callback(_forget_auth_token)
             stack.callback(ray.shutdown)
             address = address or os.environ.get("RAY_ADDRESS") or _started_cluster()
             if address and address != "local":
@@ -57,6 +57,12 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
                 stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
                 _start(scratch, num_cpus)
         yield
+
+
+def _forget_auth_token() -> None:
+    """Makes Ray read its token anew. Early releases have no tokens."""
+    if loader := getattr(_raylet, "AuthenticationTokenLoader", None):
+        loader.instance().reset_cache()
 
 
 def _started_cluster() -> str | None:

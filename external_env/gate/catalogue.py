@@ -1,0 +1,134 @@
+"""Every check that the gate has. Users' allow files and reports hold the ids: they never change."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+OLDEST_SUPPORTED_RAY = "2.44.1"
+OLDEST_PROBED_RAY = "2.38.0"
+
+# The user's tests are checks too: this one for the run, and this prefix and a node id for each.
+PYTEST = "pytest"
+PYTEST_LIMIT_S = 600.0
+
+TARGETS = {"torch": ("new", "old"), "tf2": ("tf2",)}
+
+
+@dataclass(frozen=True)
+class Check:
+    id: str
+    function: str
+    """``module.name`` within ``gate.checks``."""
+    arguments: tuple[str, ...] = ()
+    limit_s: float = 120.0
+    needs_ray: bool = True
+    alters_training: bool = False
+    """Whether a value that changes is a regression."""
+    loss: str = ""
+    """What to say when a pass becomes a failure."""
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.id)
+
+
+def kind_of(check_id: str) -> str:
+    return check_id.partition("/")[0]
+
+
+def _contract(target: str) -> Iterator[Check]:
+    for name in (
+        *("fragment-size", "whole-episodes", "transitions", "end-flags", "nested-spaces"),
+        *("logged-actions", "logged-action-logp", "action-scale", "training-disabled"),
+        *("bad-call", "loop-error", "policy-error", "shutdown"),
+    ):
+        function = f"contract.{name.replace('-', '_')}"
+        yield Check(f"contract/{target}/{name}", function, (target,), 30.0, needs_ray=False)
+    yield Check(f"contract/{target}/episode-metrics", "contract.episode_metrics", (target,))
+
+
+def _fingerprints(target: str) -> Iterator[Check]:
+    prefix = f"fingerprint/{target}"
+    yield Check(
+        f"{prefix}/sample", "fingerprints.sample", (target,), 30.0, False, alters_training=True
+    )
+    for algo in "ppo", "dqn":
+        yield Check(
+            f"{prefix}/{algo}-batch", "fingerprints.batch", (target, algo), alters_training=True
+        )
+    yield Check(f"{prefix}/metric-keys", "fingerprints.metric_keys", (target,))
+
+
+def _training(target: str) -> Iterator[Check]:
+    for algo in "pg", "dqn":
+        arguments = target, algo
+        yield Check(
+            f"learning/{target}/{algo}",
+            "training.learns",
+            arguments,
+            1200.0,
+            loss="stopped learning",
+        )
+        yield Check(f"checkpoint/{target}/{algo}", "training.checkpoint", arguments)
+    yield Check(f"speed/{target}", "training.speed", (target,), loss="sampling is much slower")
+
+
+def _probe(name: str, loss: str) -> Check:
+    return Check(f"probe/{name}", f"probes.{name.replace('-', '_')}", limit_s=180.0, loss=loss)
+
+
+_COMMON = (
+    Check("fingerprint/data-defaults", "fingerprints.data_defaults", (), 30.0, False, True),
+    Check("fingerprint/other-defaults", "fingerprints.other_defaults", (), 30.0, False),
+    _probe("stock-external-env", "stock ExternalEnv stopped sampling"),
+    _probe("policy-server", "RLlib's policy server is gone"),
+    _probe("old-stack-dqn", "RLlib's DQN can no longer be built on the old API stack"),
+    _probe("episode-return-mean", "episode_return_mean is no longer a mean of recent returns"),
+    _probe("offline-estimators", "RLlib's offline estimators became wrong"),
+)
+_KINDS = ("contract", "fingerprint", "probe", PYTEST, "learning", "checkpoint", "speed")
+_QUICK_KINDS = _KINDS[:4]
+
+
+def order(check_id: str) -> int:
+    """A sort key. Kinds from a later release's report come last."""
+    kind = kind_of(check_id)
+    return _KINDS.index(kind) if kind in _KINDS else len(_KINDS)
+
+
+def _checks_for(targets: Sequence[str]) -> list[Check]:
+    makers = _contract, _fingerprints, _training
+    checks = [check for make in makers for target in targets for check in make(target)]
+    return sorted([*checks, *_COMMON], key=lambda check: order(check.id))
+
+
+CHECKS = {check.id: check for check in _checks_for(("new", "old", "tf2"))}
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Only ``*`` is special, since pytest's ids are full of brackets."""
+    return bool(re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), name, re.DOTALL))
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which checks a run is about."""
+
+    quick: bool = False
+    framework: str = "torch"
+    only: tuple[str, ...] = ()
+
+    def checks(self) -> list[Check]:
+        return [
+            check
+            for check in _checks_for(TARGETS[self.framework])
+            if self._is_named(check.id) and (check.kind in _QUICK_KINDS or not self.quick)
+        ]
+
+    def includes(self, check_id: str) -> bool:
+        if check_id in CHECKS:
+            return CHECKS[check_id] in self.checks()
+        return self._is_named(check_id)
+
+    def _is_named(self, check_id: str) -> bool:
+        return not self.only or any(matches(pattern, check_id) for pattern in self.only)

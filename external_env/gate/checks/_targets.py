@@ -1,0 +1,108 @@
+"""Runners and algorithms for a target: ``new``, ``old``, or ``tf2`` for the old stack on that."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import tree
+from ray.rllib.policy.view_requirement import ViewRequirement
+
+from external_env import _loading
+from external_env.env import ExternalEnv
+from external_env.rllib import PG, recipe
+from external_env.rllib.pg.learner import PGTorchRLModule
+from external_env.testing import Rig
+
+NUMBER = gym.spaces.Box(-np.inf, np.inf, (1,), np.float32)
+
+
+class Script(ExternalEnv):
+    """Its loop is a function."""
+
+    def __init__(
+        self, script: Callable[[ExternalEnv], object], action_space: gym.Space[Any] | None = None
+    ) -> None:
+        super().__init__(action_space or gym.spaces.Discrete(2), NUMBER)
+        self._script = script
+
+    def run(self) -> None:
+        self._script(self)
+
+
+def scripted(script: Callable[[ExternalEnv], object]) -> type:
+    """For ``config.environment``, which takes a class but no function."""
+    return type("Scripted", (), {"__new__": lambda *_: Script(script)})
+
+
+def driving(
+    make_env: Callable[[], gym.Env[Any, Any]], adapter: str = "simple", seed: int = 0
+) -> Any:
+    return _loading.build(_loading.load(adapter), make_env, seed)
+
+
+def stack_of(target: str) -> str:
+    return "new" if target == "new" else "old"
+
+
+def set_framework(config: Any, target: str) -> Any:
+    return config.framework("tf2", eager_tracing=True) if target == "tf2" else config
+
+
+def rig(
+    env: ExternalEnv,
+    target: str,
+    policy: str | None = None,
+    *,
+    explore: bool = True,
+    **options: Any,
+) -> Rig:
+    """With a real network, unless ``policy`` names a mock."""
+    old_policy = PG.get_default_policy_class({"framework": "tf2" if target == "tf2" else "torch"})
+    real, is_real = PGTorchRLModule if target == "new" else old_policy, policy is None
+
+    def configure(config: Any) -> None:
+        config.env_runners(explore=explore)
+        if is_real:
+            set_framework(config, target)
+            config.experimental(_disable_preprocessor_api=False, _disable_action_flattening=False)
+
+    sampler = Rig(env, stack_of(target), policy=policy or real, configure=configure, **options)
+    if is_real and target != "new":  # PG has no use for these, and would drop them.
+        columns = sampler.runner.get_policy().view_requirements
+        columns["new_obs"] = ViewRequirement("obs", shift=1, used_for_compute_actions=False)
+        columns["action_logp"] = ViewRequirement(used_for_compute_actions=False)
+    return sampler
+
+
+def config_for(target: str, algo: str) -> Any:
+    return set_framework(recipe(algo, stack=stack_of(target), seed=0), target)
+
+
+@contextmanager
+def built(config: Any) -> Iterator[Any]:
+    algo = config.build_algo()
+    try:
+        yield algo
+    finally:
+        algo.stop()
+
+
+def fix_weights(algo: Any) -> None:
+    """Gives the networks weights that depend on their shapes alone, not on how RLlib seeds."""
+
+    def fixed(weights: Any) -> np.ndarray:
+        shape = np.shape(weights)
+        values = np.random.RandomState(zlib.crc32(repr(shape).encode())).normal(size=shape)
+        return np.asarray(values / np.sqrt(max(shape, default=1)), np.asarray(weights).dtype)
+
+    if algo.config.enable_env_runner_and_connector_v2:
+        learners = algo.learner_group
+        learners.set_weights(tree.map_structure(fixed, learners.get_weights()))
+        algo.env_runner_group.sync_weights(
+            from_worker_or_learner_group=learners, inference_only=True
+        )
+    else:
+        algo.set_weights(tree.map_structure(fixed, algo.get_weights()))

@@ -1,0 +1,188 @@
+"""What we promise of any supported Ray, on real runners."""
+
+import math
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from external_env.env import ExternalEnv
+from external_env.errors import InvalidCall, PolicyFailed, ServingFailed
+from external_env.gate.checks import Verdict, expect, expect_close
+from external_env.gate.checks._targets import Script, built, config_for, driving, rig, scripted
+from external_env.testing import SampledStep
+from mock_envs import CountingEnv, CrashingEnv, Ledger, MockEnv
+
+_FIELDS = ("observation", "action", "reward", "next_observation", "info")
+
+
+def fragment_size(target: str) -> None:
+    _expect_batch_sizes(target, "truncate_episodes", 40)
+
+
+def whole_episodes(target: str) -> None:
+    _expect_batch_sizes(target, "complete_episodes", 50)
+
+
+def transitions(target: str) -> None:
+    _expect_as_in_the_ledger(target, _FIELDS)
+
+
+def end_flags(target: str) -> None:
+    _expect_as_in_the_ledger(target, ("terminated", "truncated"))
+
+
+def nested_spaces(target: str) -> None:
+    spaces = gym.spaces
+    nest = spaces.Dict(a=spaces.Discrete(3), b=spaces.Tuple([spaces.MultiDiscrete([2, 4])]))
+    _expect_as_in_the_ledger(target, _FIELDS, "random", action_space=nest, payload_space=nest)
+
+
+def logged_actions(target: str) -> None:
+    def script(env: ExternalEnv) -> None:
+        episode = env.start_episode()
+        env.log_action(episode, [0], 1, action_logp=-0.25)
+        env.get_action(episode, [1])
+        env.log_action(episode, [2], 0)
+        env.end_episode(episode, [3])
+
+    steps = _all_steps(Script(script), target)
+    expect("which actions were logged", [step.logged for step in steps], [True, False, True])
+    expect("the logged actions", [step.action for step in steps[::2]], [1, 0])
+    expect("their behavior_logp", [step.behavior_logp for step in steps[::2]], [-0.25, None])
+
+
+def logged_action_logp(target: str) -> None:
+    def script(env: ExternalEnv) -> None:
+        episode = env.start_episode()
+        for action in [0, 1] * 10:
+            env.log_action(episode, [3], action)
+        env.end_episode(episode, [3])
+
+    logps = np.array([step.action_logp for step in _all_steps(Script(script), target)], float)
+    sums = np.exp(logps).reshape(-1, 2).sum(axis=1)
+    expect_close("the policy's probabilities of the two actions, added", sums, np.ones(10))
+
+
+def action_scale(target: str) -> None:
+    executed = [7.5]
+
+    def script(env: ExternalEnv) -> None:
+        episode = env.start_episode()
+        env.log_action(episode, [0], executed)
+        executed.extend(env.get_action(episode, [t]).item() for t in range(5))
+        env.end_episode(episode, [0])
+
+    steps = _all_steps(Script(script, gym.spaces.Box(0, 10, (1,))), target)
+    stored = np.clip([step.action.item() for step in steps], -1, 1)
+    expect_close("the batch's actions, mapped to Box(0, 10)", (stored + 1) * 5, executed)
+
+
+def training_disabled(target: str) -> None:
+    def script(env: ExternalEnv) -> None:
+        for reward in 1, 2, 3:
+            _play(env, [reward], training_enabled=reward != 2)
+
+    expect("the rewards", [step.reward for step in _all_steps(Script(script), target)], [1, 3])
+
+
+def bad_call(target: str) -> None:
+    refused = []
+
+    def script(env: ExternalEnv) -> None:
+        episode = env.start_episode()
+        env.get_action(episode, [0])
+        for call in (
+            partial(env.log_returns, reward=math.nan),
+            partial(env.get_action, observation=[]),
+        ):
+            try:
+                call(episode)
+            except InvalidCall as error:
+                refused.append(error.code)
+        env.log_returns(episode, 5)
+        env.end_episode(episode, [1])
+
+    expect("the rewards", [step.reward for step in _all_steps(Script(script), target)], [5])
+    expect("the errors", refused, ["invalid_reward", "invalid_observation"])
+
+
+def loop_error(target: str) -> None:
+    with rig(driving(lambda: CrashingEnv(25, good_steps=3)), target) as sampler:
+        _expect_error(sampler.sample, ServingFailed, "the simulator crashed")
+
+
+def policy_error(target: str) -> None:
+    with rig(driving(lambda: MockEnv(25)), target, policy="bad") as sampler:
+        _expect_error(sampler.sample, PolicyFailed, "intentional policy failure")
+
+
+def shutdown(target: str) -> None:
+    before = set(threading.enumerate())
+    with rig(driving(lambda: MockEnv(25)), target) as sampler:
+        sampler.sample()
+    left = [t.name for t in set(threading.enumerate()) - before if "external-env" in t.name]
+    expect("the threads left after stop()", left, [])
+
+
+def episode_metrics(target: str) -> None:
+    def script(env: ExternalEnv) -> None:
+        while True:
+            for rewards in [1, 2, 3], [10] * 7:
+                _play(env, rewards)
+
+    config = config_for(target, "pg").environment(scripted(script)).training(train_batch_size=20)
+    with built(config) as algo:
+        metrics = algo.train()["env_runners"]
+    expected = {"num_episodes": 4, "episode_len_mean": 5, "episode_return_mean": 38}
+    for key, value in expected.items():
+        expect(key, metrics.get(key), value)
+
+
+def _play(env: ExternalEnv, rewards: list[int], **options: Any) -> None:
+    episode = env.start_episode(**options)
+    for t, reward in enumerate(rewards):
+        env.get_action(episode, [t])
+        env.log_returns(episode, reward)
+    env.end_episode(episode, [len(rewards)])
+
+
+def _all_steps(env: ExternalEnv, target: str) -> list[SampledStep]:
+    with rig(env, target) as sampler:
+        return [step for batch in sampler.sample_all() for step in batch]
+
+
+def _expect_batch_sizes(target: str, mode: str, size: int) -> None:
+    env = driving(lambda: MockEnv(25))
+    with rig(env, target, batch_mode=mode, fragment_length=40) as sampler:
+        expect("the batch sizes", [len(sampler.sample()) for _ in range(3)], [size] * 3)
+
+
+def _expect_as_in_the_ledger(
+    target: str, fields: tuple[str, ...], policy: str | None = None, **spaces: Any
+) -> None:
+    """Several open episodes, of both endings, across fragments."""
+    ledger = Ledger()
+    env = driving(
+        lambda: CountingEnv((3, 1, 8), truncate=(False, True), ledger=ledger, **spaces), "multi"
+    )
+    with rig(env, target, policy, fragment_length=7) as sampler:
+        steps = [step for _ in range(10) for step in sampler.sample()]
+    expect("the number of different steps", len({step.info["position"] for step in steps}), 70)
+    for step in steps:
+        episode, t = step.info["position"]
+        real = ledger.episodes[episode][t]
+        for name in fields:
+            expect(f"{name} at step {t} of an episode", getattr(step, name), getattr(real, name))
+
+
+def _expect_error(call: Callable[[], object], error: type[Exception], cause: str) -> None:
+    try:
+        call()
+    except error as raised:
+        expect("the error's cause", str(raised.__cause__), cause)
+    else:
+        raise Verdict(f"sample() did not raise {error.__name__}")

@@ -1,0 +1,50 @@
+"""How checks end, and what is known of one side."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from external_env.errors import ConfigurationError
+
+
+class GateError(ConfigurationError):
+    """The gate cannot run."""
+
+
+class Status(str, enum.Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    ERROR = "error"
+    TIMED_OUT = "timed out"
+    UNSUPPORTED = "unsupported"
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    detail: str = ""
+    values: dict[str, Any] = field(default_factory=dict)
+    """What the check saw, as JSON. The two sides' values are compared key by key."""
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Result":
+        return cls(Status(stored["status"]), str(stored["detail"]), dict(stored["values"]))
+
+
+@dataclass
+class Side:
+    spec: str
+    """As it would be given to ``--baseline``."""
+    packages: dict[str, str]
+    results: dict[str, Result] = field(default_factory=dict)
+
+    @property
+    def ray(self) -> str:
+        return self.packages["ray"]
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Side":
+        results = {check: Result.from_json(result) for check, result in stored["results"].items()}
+        return cls(
+            str(stored["spec"]), {"ray": stored["packages"]["ray"]} | stored["packages"], results
+        )

@@ -3,6 +3,7 @@
 Importing this package loads neither Ray nor torch. The runners are in ``external_env.rllib``.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from external_env.errors import (
@@ -22,12 +23,15 @@ from external_env.errors import (
     PolicyFailed,
     ServingFailed,
     ServingFinished,
+    StepGone,
     TooManyEpisodes,
+    UnknownAgent,
     UnknownEpisode,
 )
 
 if TYPE_CHECKING:
     from external_env.env import ExternalEnv
+    from external_env.multi_agent import ExternalMultiAgentEnv
 
 __all__ = [
     "ActionTimeout",
@@ -39,6 +43,7 @@ __all__ = [
     "ExternalEnv",
     "ExternalEnvError",
     "ExternalEnvWarning",
+    "ExternalMultiAgentEnv",
     "InvalidAction",
     "InvalidCall",
     "InvalidInfo",
@@ -47,15 +52,18 @@ __all__ = [
     "PolicyFailed",
     "ServingFailed",
     "ServingFinished",
+    "StepGone",
     "TooManyEpisodes",
+    "UnknownAgent",
     "UnknownEpisode",
 ]
 
 
+_HOMES = {"ExternalEnv": "env", "ExternalMultiAgentEnv": "multi_agent"}
+
+
 def __getattr__(name: str) -> Any:
     # On first use: pytest imports this package for our plugin, in everybody's test runs.
-    if name == "ExternalEnv":
-        from external_env.env import ExternalEnv
-
-        return ExternalEnv
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

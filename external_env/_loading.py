@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 
 from external_env.errors import ConfigurationError
+from external_env.multi_agent import ExternalMultiAgentEnv
 
 ENTRY_POINT_GROUP = "external_env.serving"
 
@@ -43,6 +44,16 @@ def load(name: str) -> Callable[..., Any]:
 def wraps_an_env(factory: Callable[..., Any]) -> bool:
     """Whether it is an adapter, rather than a serving env with a simulator of its own."""
     return _first_required(factory) not in {None, *_CONFIG_NAMES}
+
+
+def is_multi_agent(factory: Callable[..., Any]) -> bool:
+    """As far as can be told without calling it: from its class, or its return annotation."""
+    made = (
+        factory
+        if isinstance(factory, type)
+        else getattr(factory, "__annotations__", {}).get("return")
+    )
+    return isinstance(made, type) and issubclass(made, ExternalMultiAgentEnv)
 
 
 def build(

@@ -1,22 +1,20 @@
 """The calls that an outside system makes."""
 
-import copy
 import numbers
 import threading
-import uuid
 import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, NoReturn, SupportsFloat, TypeVar
 
 from gymnasium import Space
 
-from external_env.core import values
 from external_env.core.broker import Broker
+from external_env.core.desk import Desk, by_episode
 from external_env.core.episodes import Episodes
-from external_env.core.intake import Call, Intake
-from external_env.core.records import Choice, Chooser, Ending
+from external_env.core.records import ONLY_AGENT
+from external_env.core.spaces import Spaces
 from external_env.core.tap import tapped, watcher_of_new_envs
-from external_env.errors import ConfigurationError, ExternalEnvWarning, InvalidCall
+from external_env.errors import ConfigurationError, ExternalEnvWarning
 
 _Id = TypeVar("_Id", bound=Hashable)
 
@@ -38,6 +36,8 @@ class ExternalEnv:
         strict: Refuse a value outside its space's bounds, instead of keeping it with a warning.
         action_timeout_s: How long ``get_action`` waits before it raises ``ActionTimeout``.
         episode_timeout_s: How long an episode may go without a call before it is truncated.
+        reward_window: How many of each episode's last steps are held back from the learner, so
+            that ``log_returns(..., step=n)`` can still reach them.
         max_backlog: How many calls may be queued for the trainer before ``log_action`` and
             ``end_episode`` wait for it.
     """
@@ -53,22 +53,23 @@ class ExternalEnv:
         strict: bool = False,
         action_timeout_s: float | None = None,
         episode_timeout_s: float | None = None,
+        reward_window: int = 0,
         max_backlog: int = 10_000,
     ) -> None:
         if max_concurrent is not None:
             _require_count("max_concurrent", max_concurrent)
         _require_count("max_backlog", max_backlog)
+        _require_count("reward_window", reward_window, least=0)
         self.action_space = action_space
         self.observation_space = observation_space
-        self.__intake = Intake(
-            action_space, observation_space, strict=strict, on_out_of_bounds=self.__out_of_bounds
-        )
         self.__broker = Broker(
-            Episodes(max_concurrent, _seconds("episode_timeout_s", episode_timeout_s)),
+            Episodes(
+                max_concurrent, _seconds("episode_timeout_s", episode_timeout_s), reward_window
+            ),
             max_backlog=max_backlog,
             action_timeout_s=_seconds("action_timeout_s", action_timeout_s),
         )
-        self.__warned: dict[str, object] = {}
+        self.__desk = Desk(self.__broker, self._declare_spaces(), strict=strict)
         self.__watcher = watcher_of_new_envs.get()
 
     def run(self) -> None:
@@ -86,10 +87,7 @@ class ExternalEnv:
 
         With ``training_enabled=False`` the episode is served and reported, but not trained on.
         """
-        if episode_id is None:
-            episode_id = uuid.uuid4().hex
-        self.__broker.start(Call("start_episode", episode_id), bool(training_enabled))
-        return episode_id
+        return self.__desk.start(episode_id, training_enabled)
 
     @tapped
     def get_action(self, episode_id: Hashable, observation: Any) -> Any:
@@ -98,24 +96,14 @@ class ExternalEnv:
         Blocks until a runner is sampling. After ``ActionTimeout`` or ``PolicyFailed`` the episode
         is as it was before the call.
         """
-        call = Call("get_action", episode_id)
-        (choice,) = self.__broker.ask([(call, self.__intake.observation(call, observation))])
-        return copy.deepcopy(choice.action)
+        actions = self.__desk.ask("get_action", [(episode_id, {ONLY_AGENT: observation})])
+        return actions[episode_id][ONLY_AGENT]
 
     @tapped
     def get_actions(self, observations: Mapping[_Id, Any]) -> dict[_Id, Any]:
         """``get_action`` for several episodes, by id, in one forward pass. All succeed or none."""
-        if not isinstance(observations, Mapping):
-            raise InvalidCall(
-                f"get_actions: got {values.brief(observations)}. "
-                "Pass a dict from episode ids to observations."
-            )
-        ids, observed = list(observations), []
-        for episode_id in ids:
-            call = Call("get_actions", episode_id)
-            observed.append((call, self.__intake.observation(call, observations[episode_id])))
-        choices = self.__broker.ask(observed) if observed else ()
-        return {i: copy.deepcopy(choice.action) for i, choice in zip(ids, choices, strict=True)}
+        observed = [(i, {ONLY_AGENT: each}) for i, each in by_episode(observations)]
+        return {i: own[ONLY_AGENT] for i, own in self.__desk.ask("get_actions", observed).items()}
 
     @tapped
     def log_action(
@@ -130,26 +118,25 @@ class ExternalEnv:
 
         ``action_logp`` is the log of the probability, or density, with which you chose it.
         """
-        call = Call("log_action", episode_id)
-        logp = self.__intake.action_logp(call, action_logp)
-        observation = self.__intake.observation(call, observation)
-        choice = Choice(self.__intake.action(call, action), Chooser.CALLER, logp)
-        self.__broker.log(call, observation, choice)
+        self.__desk.log(
+            episode_id, {ONLY_AGENT: observation}, {ONLY_AGENT: action}, {ONLY_AGENT: action_logp}
+        )
 
     @tapped
     def log_returns(
-        self, episode_id: Hashable, reward: SupportsFloat, info: Mapping[Any, Any] | None = None
+        self,
+        episode_id: Hashable,
+        reward: SupportsFloat,
+        info: Mapping[Any, Any] | None = None,
+        *,
+        step: int | None = None,
     ) -> None:
-        """Adds a reward to the latest action, and merges ``info`` into its step. Never blocks."""
-        call = Call("log_returns", episode_id)
-        reward, info = self.__intake.reward(call, reward), self.__intake.info(call, info)
-        if not self.__broker.reward(call, reward, info):
-            self.__warn_once(
-                "early reward",
-                f"{call}: the episode has no action yet, so this reward belongs to no step and "
-                "is left out. Log each reward after the action that earned it.",
-                stacklevel=4,
-            )
+        """Adds a reward to the latest action, and merges ``info`` into its step. Never blocks.
+
+        With ``step=n`` both go to the episode's n-th action instead, counted from 0. That raises
+        ``StepGone`` if the step has left the ``reward_window``.
+        """
+        self.__desk.reward(episode_id, {ONLY_AGENT: reward}, {ONLY_AGENT: info}, {}, step)
 
     @tapped
     def end_episode(
@@ -160,9 +147,7 @@ class ExternalEnv:
         Pass ``truncated=True`` if it was cut off, by a time limit say, and could have gone on:
         the learner then bootstraps from this observation.
         """
-        call = Call("end_episode", episode_id)
-        ending = Ending.TRUNCATED if truncated else Ending.TERMINATED
-        self.__broker.end(call, self.__intake.observation(call, observation), ending)
+        self.__desk.end(episode_id, {ONLY_AGENT: observation}, truncated)
 
     @tapped
     def close(self) -> None:
@@ -206,26 +191,19 @@ class ExternalEnv:
     def _is_initialised(self) -> bool:
         return "_ExternalEnv__broker" in vars(self)
 
-    def __out_of_bounds(self, call: Call, what: str, problem: str) -> None:
-        if what in self.__warned:
-            return
-        self.__broker.require(call)  # A call that is going to fail must not use up the warning.
-        self.__warn_once(
-            what,
-            f"{call}: {problem}. It is kept as it is, though a learner may fail on a discrete "
-            f"value that does not exist. Widen the {what}_space, or pass strict=True to refuse it.",
-            stacklevel=7,
-        )
-
-    def __warn_once(self, topic: str, message: str, stacklevel: int) -> None:
-        mine = object()
-        if self.__warned.setdefault(topic, mine) is mine:  # Atomic, so one thread wins.
-            warnings.warn(f"{message} (Said once.)", ExternalEnvWarning, stacklevel=stacklevel)
+    def _declare_spaces(self) -> Spaces:
+        return Spaces.single(self.action_space, self.observation_space)
 
 
-def _require_count(name: str, value: Any) -> None:
-    if not isinstance(value, numbers.Integral) or value < 1:
-        raise ConfigurationError(f"{name} is {value!r}. Pass a whole number, 1 or more.")
+def desk_of(env: ExternalEnv) -> Desk:
+    """For the rest of the package."""
+    desk: Desk = vars(env)["_ExternalEnv__desk"]
+    return desk
+
+
+def _require_count(name: str, value: Any, least: int = 1) -> None:
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise ConfigurationError(f"{name} is {value!r}. Pass a whole number, {least} or more.")
 
 
 def _seconds(name: str, value: Any) -> float | None:

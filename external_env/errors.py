@@ -74,6 +74,18 @@ class InvalidReward(InvalidCall):
     code = "invalid_reward"
 
 
+class StepGone(InvalidReward):
+    """A late reward is for a step that has left the ``reward_window``."""
+
+    code = "step_gone"
+
+
+class UnknownAgent(InvalidCall):
+    """The env has no such agent."""
+
+    code = "unknown_agent"
+
+
 class InvalidInfo(InvalidCall):
     """The info is not a dict that can be copied."""
 

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mock_envs.counting import CountingEnv, Ledger, Transition
+from mock_envs.counting_agents import CountingAgentsEnv, Life
 from mock_envs.faulty import CrashingEnv, NaNRewardEnv, SlowEnv, WithheldRewards, WrongShapeEnv
 from mock_envs.known_answer import BanditEnv, MockEnv
 
@@ -18,9 +19,11 @@ __all__ = [
     "BadPolicy",
     "BadRLModule",
     "BanditEnv",
+    "CountingAgentsEnv",
     "CountingEnv",
     "CrashingEnv",
     "Ledger",
+    "Life",
     "MockEnv",
     "MockPolicy",
     "MockRLModule",

@@ -47,7 +47,9 @@ def test_error_codes_are_stable():
         "PolicyFailed": "policy_failed",
         "ServingFailed": "serving_failed",
         "ServingFinished": "serving_finished",
+        "StepGone": "step_gone",
         "TooManyEpisodes": "too_many_episodes",
+        "UnknownAgent": "unknown_agent",
         "UnknownEpisode": "unknown_episode",
     }
 

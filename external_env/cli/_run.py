@@ -24,6 +24,8 @@ class Settings:
     """``None`` if the serving env has a simulator of its own."""
     stack: str = "new"
     seed: int = 0
+    runners: int = 0
+    aggregators: int = 0
 
     def describe(self) -> str:
         task = self.serving if self.env is None else f"{self.env} ({self.serving})"

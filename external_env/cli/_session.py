@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from external_env._loading import NamedServing
+from external_env._loading import NamedServing, is_multi_agent, load
 from external_env.cli import _console, _curve
 from external_env.cli._run import Row, Run, RunFolder
 from external_env.errors import ConfigurationError, PolicyFailed, ServingFailed, ServingFinished
@@ -50,7 +50,10 @@ def train_and_save(
     goal = Goal(max_steps, stop_return)
     with ExitStack() as stack:
         try:
-            stack.enter_context(private_ray(ray_address))
+            # Actors mostly wait for one another, so they may outnumber the cores.
+            actors = run.settings.runners + run.settings.aggregators
+            cpus = max(os.cpu_count() or 1, actors + 1)
+            stack.enter_context(private_ray(ray_address, num_cpus=cpus))
         except ConnectionError as error:  # Ray's AuthenticationError is one too.
             raise ConfigurationError(f"Cannot use the Ray cluster: {error}") from error
         algo = _build(run, source)
@@ -72,7 +75,10 @@ def _build(run: Run, source: RunFolder | None) -> Any:
     try:
         if source is not None:  # With its own config: a later release's recipe may not fit it.
             return Algorithm.from_checkpoint(str(source.checkpoint))
-        config = recipe(settings.algo, stack=settings.stack, seed=settings.seed)
+        many = is_multi_agent(load(settings.serving))
+        config = recipe(settings.algo, stack=settings.stack, seed=settings.seed, multi_agent=many)
+        config.env_runners(num_env_runners=settings.runners)
+        config.learners(num_aggregator_actors_per_learner=settings.aggregators)
         serving = {"serving": settings.serving, "env": settings.env, "seed": settings.seed}
         config.environment(NamedServing, env_config=serving).debugging(log_level="ERROR")
         return config.build_algo()

@@ -22,6 +22,9 @@ class Algo(str, enum.Enum):
     pg = "pg"
     dqn = "dqn"
     ppo = "ppo"
+    sac = "sac"
+    appo = "appo"
+    impala = "impala"
 
 
 class Stack(str, enum.Enum):
@@ -50,6 +53,13 @@ def train(
     stack: Annotated[Stack | None, _setting("stack", "RLlib's API stack.")] = None,
     seed: Annotated[
         int | None, _setting("seed", "For the trainer and the loop.", min=0, max=2**31 - 1)
+    ] = None,
+    runners: Annotated[
+        int | None, _setting("runners", "Processes that sample, each with its own loop.", min=0)
+    ] = None,
+    aggregators: Annotated[
+        int | None,
+        _setting("aggregators", "Processes that build APPO's or IMPALA's batches.", min=0),
     ] = None,
     stop_return: Annotated[
         float | None,
@@ -90,6 +100,8 @@ def train(
         "env": env,
         "stack": stack and stack.value,
         "seed": seed,
+        "runners": runners,
+        "aggregators": aggregators,
     }
     run, source, folder = _plan({k: v for k, v in given.items() if v is not None}, out, resume)
 
@@ -139,6 +151,11 @@ def _plan(
                 f"The run to resume has --{name} {stored}, not {value}. Leave the option out, or "
                 "start a new run in another --out."
             )
+    settings = run.settings
+    if settings.aggregators and (
+        settings.algo not in ("appo", "impala") or settings.stack == "old"
+    ):
+        raise ConfigurationError("--aggregators is for --algo appo or impala, on the new stack.")
     return run, source, folder or _new_folder(run.settings.algo)
 
 

@@ -9,12 +9,12 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from external_env.core.episodes import Episodes
 from external_env.core.intake import Call
-from external_env.core.records import Choice, End, Ending, Turn
+from external_env.core.play import Observations, Returns
+from external_env.core.records import Agent, Choice, Ending, Event, Turn
 from external_env.errors import (
     ActionTimeout,
     ConfigurationError,
@@ -40,6 +40,10 @@ class Request:
         self.settled.acquire()
 
 
+Notice = tuple[Event, ...]
+"""What one call, or one time-out, has made happen in one episode. Nobody waits for it."""
+
+
 class Broker:
     """Any number of threads may use the callers' methods; one at a time, the sampler's."""
 
@@ -55,7 +59,7 @@ class Broker:
         self._episodes = episodes
         self._max_backlog = max_backlog
         self._action_timeout_s = action_timeout_s
-        self._queue: deque[Request | Turn | End] = deque()
+        self._queue: deque[Request | Notice] = deque()
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._has_room = threading.Condition(self._lock)
@@ -81,13 +85,18 @@ class Broker:
             self._admit(call)
             self._episodes.require(call)
 
-    def ask(self, observed: Sequence[tuple[Call, Any]]) -> Sequence[Choice]:
+    def ask(self, observed: Sequence[tuple[Call, Observations]]) -> Iterable[tuple[Turn, Choice]]:
         """Blocks until the policy has chosen. If it raises, the episodes are as they were."""
         call = observed[0][0]
         with self._lock:
             self._admit(call)
-            request = Request(call, self._episodes.ask(observed))
-            self._enqueue([request])
+            exits, turns = self._episodes.ask(observed)
+            self._notify(exits)
+            if not turns:
+                return ()
+            request = Request(call, turns)
+            self._queue.append(request)
+            self._has_work.notify()
         try:
             request.settled.acquire(timeout=self._action_timeout_s or -1)
         finally:  # Also on KeyboardInterrupt, which must not leave the episodes busy.
@@ -95,24 +104,26 @@ class Broker:
                 self._time_out(request)
         if isinstance(request.outcome, BaseException):
             raise request.outcome
-        return request.outcome or ()
+        return zip(turns, request.outcome or (), strict=True)
 
-    def log(self, call: Call, observation: Any, choice: Choice) -> None:
+    def log(self, call: Call, observations: Observations, choices: Mapping[Agent, Choice]) -> None:
         """Blocks only while the backlog is full."""
         with self._lock:
             now = self._admit_when_room(call)
-            self._enqueue([self._episodes.log(call, observation, choice, now)])
+            self._notify(self._episodes.log(call, observations, choices, now))
 
-    def reward(self, call: Call, reward: float, info: dict[Any, Any]) -> bool:
-        """Returns False if the episode has no action to credit yet."""
+    def reward(self, call: Call, returns: Returns) -> list[Agent]:
+        """Returns the agents that have no action to credit yet."""
         with self._lock:
-            return self._episodes.reward(call, reward, info, self._admit(call))
+            return self._episodes.reward(call, returns, self._admit(call))
 
-    def end(self, call: Call, observation: Any, ending: Ending) -> None:
+    def end(self, call: Call, observations: Observations, ending: Ending) -> Sequence[Event]:
         """Blocks only while the backlog is full."""
         with self._lock:
             now = self._admit_when_room(call)
-            self._enqueue(self._episodes.end(call, observation, ending, now))
+            events = self._episodes.end(call, observations, ending, now)
+            self._notify(events)
+            return events
 
     def close(self, patience_s: float) -> bool:
         """Wakes every waiter. Returns False if ``run()`` is still going after ``patience_s``."""
@@ -140,7 +151,7 @@ class Broker:
                 )
                 self._thread.start()
 
-    def peek(self, deadline: float | None) -> list[Request] | Turn | End | None:
+    def peek(self, deadline: float | None) -> list[Request] | Notice | None:
         """Waits for the oldest item; ``None`` once the deadline has passed.
 
         Requests that follow one another come together, for one forward pass. With the queue empty
@@ -158,19 +169,17 @@ class Broker:
                 alarms = [t for t in (deadline, self._episodes.next_expiry()) if t is not None]
                 self._has_work.wait(min(alarms) - now if alarms else None)
 
-    def pop(self, event: Turn | End) -> None:
-        """Settles the logged turn or the end that ``peek`` gave."""
+    def pop(self, notice: Notice) -> None:
+        """Settles the notice that ``peek`` gave."""
         with self._lock:
-            self._dequeue(event)
+            self._dequeue(notice)
 
     def answer(self, request: Request, choices: Sequence[Choice]) -> bool:
         """Returns False if the caller has stopped waiting: the actions are never executed."""
         with self._lock:
             if request.outcome is not None:
                 return False
-            now = self.clock()
-            for turn, choice in zip(request.turns, choices, strict=True):
-                self._episodes.answer(turn, choice, now)
+            self._episodes.answer(request.turns, choices, self.clock())
             self._settle(request, choices)
             return True
 
@@ -197,7 +206,8 @@ class Broker:
             self._closed_because, self._failure = because, failure
             for request in [item for item in self._queue if isinstance(item, Request)]:
                 self._refuse(request, EnvClosed(f"{request.call}: {because}."))
-            self._queue.extend(self._episodes.abandon_all(self.clock()))
+            for events in self._episodes.abandon_all(self.clock()):
+                self._notify(events)
             self._has_work.notify_all()
             self._has_room.notify_all()
 
@@ -234,19 +244,20 @@ class Broker:
 
     def _expire(self) -> float:
         now = self.clock()
-        self._enqueue(self._episodes.expire(now))
+        for events in self._episodes.expire(now):
+            self._notify(events)
         return now
 
-    def _enqueue(self, items: Sequence[Request | Turn | End]) -> None:
-        if items:
-            self._queue.extend(items)
+    def _notify(self, events: Sequence[Event]) -> None:
+        if events:
+            self._queue.append(tuple(events))
             self._has_work.notify()
 
-    def _dequeue(self, item: Request | Turn | End) -> None:
+    def _dequeue(self, item: Request | Notice) -> None:
         self._queue.remove(item)
         self._has_room.notify()
 
-    def _head(self) -> list[Request] | Turn | End:
+    def _head(self) -> list[Request] | Notice:
         head = self._queue[0]
         if not isinstance(head, Request):
             return head
@@ -255,9 +266,7 @@ class Broker:
 
     def _refuse(self, request: Request, error: ExternalEnvError) -> None:
         if request.outcome is None:
-            now = self.clock()
-            for turn in request.turns:
-                self._episodes.withdraw(turn, now)
+            self._episodes.withdraw(request.turns, self.clock())
             self._settle(request, error)
 
     def _settle(self, request: Request, outcome: Sequence[Choice] | BaseException) -> None:

@@ -1,4 +1,4 @@
-"""The episode state machine: which calls are legal, and which records they make.
+"""The episode state machine: which calls are legal. ``play`` makes the records.
 
 An open episode is always in one of three states, and a refused call leaves it where it was::
 
@@ -10,13 +10,14 @@ An open episode is always in one of three states, and a refused call leaves it w
 Not thread-safe, and it has no clock: the broker brings both.
 """
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 
 from external_env.core.intake import Call
-from external_env.core.records import Choice, End, Ending, Episode, Step, Summary, Turn
+from external_env.core.play import Observations, Play, Returns
+from external_env.core.records import Agent, Choice, Ending, Episode, Event, Exit, Turn
 from external_env.errors import (
     DuplicateEpisode,
     EpisodeBusy,
@@ -32,50 +33,18 @@ _REMEMBERED_ENDINGS = 1024
 
 @dataclass(slots=True)
 class _Open:
-    episode: Episode
-    started: float
-    # The latest action, and what has been logged since. No choice: the episode is new.
-    observation: Any = None
-    choice: Choice | None = None
-    reward: float = 0.0
-    info: dict[Any, Any] = field(default_factory=dict)
-    # Of the completed steps.
-    length: int = 0
-    total_reward: float = 0.0
+    play: Play
     asking: bool = False
     waiting_callers: int = 0
-
-    def complete(self, next_observation: Any, ending: Ending | None = None) -> Step | None:
-        """Makes a step of the latest action. Rewards from now on are for the next action."""
-        if self.choice is None:
-            return None
-        step = Step(
-            self.episode,
-            self.length,
-            self.observation,
-            self.choice,
-            self.reward,
-            self.info,
-            next_observation,
-            ending,
-        )
-        self.reward, self.info = 0.0, {}
-        return step
-
-    def count(self, step: Step | None) -> None:
-        if step is not None:
-            self.length += 1
-            self.total_reward += step.reward
-
-    def act(self, turn: Turn, choice: Choice) -> None:
-        self.count(turn.completed)
-        self.observation, self.choice = turn.observation, choice
 
 
 class Episodes:
     """The open episodes of one env. No call costs more because many are open."""
 
-    def __init__(self, max_concurrent: int | None, timeout_s: float | None) -> None:
+    def __init__(
+        self, max_concurrent: int | None, timeout_s: float | None, reward_window: int = 0
+    ) -> None:
+        self._reward_window = reward_window
         self._max_concurrent = max_concurrent
         self._timeout_s = timeout_s
         self._open: dict[Hashable, _Open] = {}
@@ -93,63 +62,75 @@ class Episodes:
                 f"{call}: max_concurrent={self._max_concurrent} episodes are open already. "
                 "End one first, or raise max_concurrent."
             )
-        self._open[call.episode_id] = _Open(Episode(call.episode_id, training_enabled), now)
-        self._idle_since[call.episode_id] = now
+        play = Play(Episode(call.episode_id, training_enabled), now, self._reward_window)
+        state = self._open[call.episode_id] = _Open(play)
+        self._touch(state, now)
 
-    def ask(self, observed: Sequence[tuple[Call, Any]]) -> list[Turn]:
-        """Opens a turn in each episode, or in none. ``answer`` or ``withdraw`` must follow."""
+    def ask(self, observed: Sequence[tuple[Call, Observations]]) -> tuple[list[Exit], list[Turn]]:
+        """Opens turns in each episode, or in none. ``answer`` or ``withdraw`` must follow.
+
+        The exits are those of agents that had finished before, and stand whatever comes.
+        """
         states = [self._free(call) for call, _ in observed]
-        turns = []
-        for state, (call, observation) in zip(states, observed, strict=True):
-            self.hold(call)
-            state.asking = True
-            turns.append(Turn(state.episode, observation, state.complete(observation)))
-        return turns
+        exits: list[Exit] = []
+        turns: list[Turn] = []
+        for state, (_, observations) in zip(states, observed, strict=True):
+            exits += state.play.see_off(observations)
+            if own := state.play.observe(observations):
+                self._hold(state)
+                state.asking = True
+                turns += own
+        return exits, turns
 
-    def answer(self, turn: Turn, choice: Choice, now: float) -> None:
-        self._stop_asking(turn, now).act(turn, choice)
+    def answer(self, turns: Sequence[Turn], choices: Sequence[Choice], now: float) -> None:
+        pairs = zip(turns, choices, strict=True)
+        for episode, own in itertools.groupby(pairs, lambda pair: pair[0].episode):
+            self._stop_asking(episode, now).act(list(own))
 
-    def withdraw(self, turn: Turn, now: float) -> None:
-        """Puts the episode back as if the turn had never been asked for."""
-        state = self._stop_asking(turn, now)
-        if turn.completed is not None:
-            state.reward += turn.completed.reward
-            state.info = turn.completed.info | state.info
+    def withdraw(self, turns: Sequence[Turn], now: float) -> None:
+        """Puts the episodes back as if the turns had never been asked for."""
+        for episode, own in itertools.groupby(turns, lambda turn: turn.episode):
+            self._stop_asking(episode, now).withdraw(own)
 
-    def log(self, call: Call, observation: Any, choice: Choice, now: float) -> Turn:
+    def log(
+        self, call: Call, observations: Observations, choices: Mapping[Agent, Choice], now: float
+    ) -> list[Event]:
         state = self._free(call)
-        turn = Turn(state.episode, observation, state.complete(observation), choice)
-        state.act(turn, choice)
+        events = state.play.log(call, observations, choices)
         self._touch(state, now)
-        return turn
+        return events
 
-    def reward(self, call: Call, reward: float, info: dict[Any, Any], now: float) -> bool:
-        """Credits the latest action. Returns False if there is none yet."""
+    def reward(self, call: Call, returns: Returns, now: float) -> list[Agent]:
+        """Returns the agents whose reward is left out, because they have not acted yet."""
+        if returns.step is not None and self._find(call) is None and self._how(call):
+            raise EpisodeEnded(
+                f"{call}: this episode {self._how(call)}, and reward_window holds steps back only "
+                "until then. Log late rewards before end_episode()."
+            )
         state = self._get(call)
+        too_early = state.play.reward(call, returns)
         self._touch(state, now)
-        if state.choice is None:
-            return False
-        state.reward += reward
-        state.info.update(info)
-        return True
+        return too_early
 
-    def end(self, call: Call, observation: Any, ending: Ending, now: float) -> list[End]:
+    def end(
+        self, call: Call, observations: Observations, ending: Ending, now: float
+    ) -> list[Event]:
         """Like the two methods below, returns no event for an episode without an action."""
         state = self._free(call)
-        return self._forget(state, state.complete(observation, ending), "has ended", now)
+        self._forget(state, "has ended")
+        return state.play.end(observations, ending, now)
 
-    def expire(self, now: float) -> list[End]:
+    def expire(self, now: float) -> list[list[Event]]:
         """Abandons the episodes that nobody has called for ``timeout_s``."""
-        ends: list[End] = []
+        ends = []
         while (due := self.next_expiry()) is not None and due <= now:
             state = self._open[next(iter(self._idle_since))]
             how = f"was truncated after episode_timeout_s={self._timeout_s} without a call"
-            ends += self._forget(state, None, how, now)
+            ends.append(self._abandon(state, how, now))
         return ends
 
-    def abandon_all(self, now: float) -> list[End]:
-        states = list(self._open.values())
-        return [end for state in states for end in self._forget(state, None, "has ended", now)]
+    def abandon_all(self, now: float) -> list[list[Event]]:
+        return [self._abandon(state, "has ended", now) for state in list(self._open.values())]
 
     def next_expiry(self) -> float | None:
         if self._timeout_s is None or not self._idle_since:
@@ -163,40 +144,45 @@ class Episodes:
     def hold(self, call: Call) -> Episode:
         """Keeps an episode from expiring, until ``release``: its caller is waiting for us."""
         state = self._free(call)
-        state.waiting_callers += 1
-        self._idle_since.pop(call.episode_id, None)
-        return state.episode
+        self._hold(state)
+        return state.play.episode
 
     def release(self, episode: Episode, now: float) -> None:
         state = self._open.get(episode.id)
-        if state is not None and state.episode is episode:  # Another thread may have ended it.
+        if state is not None and state.play.episode is episode:  # Another thread may have ended it.
             state.waiting_callers -= 1
             self._touch(state, now)
 
-    def _stop_asking(self, turn: Turn, now: float) -> _Open:
-        state = self._open[turn.episode.id]
+    def _hold(self, state: _Open) -> None:
+        state.waiting_callers += 1
+        self._idle_since.pop(state.play.episode.id, None)
+
+    def _stop_asking(self, episode: Episode, now: float) -> Play:
+        state = self._open[episode.id]
         state.asking = False
-        self.release(turn.episode, now)
-        return state
+        self.release(episode, now)
+        return state.play
 
     def _touch(self, state: _Open, now: float) -> None:
-        if not state.waiting_callers:
-            self._idle_since[state.episode.id] = now
-            self._idle_since.move_to_end(state.episode.id)
+        if self._timeout_s is not None and not state.waiting_callers:
+            episode_id = state.play.episode.id
+            self._idle_since[episode_id] = now
+            self._idle_since.move_to_end(episode_id)
 
-    def _forget(self, state: _Open, last: Step | None, how: str, now: float) -> list[End]:
-        episode_id = state.episode.id
+    def _abandon(self, state: _Open, how: str, now: float) -> list[Event]:
+        self._forget(state, how)
+        return state.play.abandon(now)
+
+    def _forget(self, state: _Open, how: str) -> None:
+        episode_id = state.play.episode.id
         del self._open[episode_id]
         self._idle_since.pop(episode_id, None)
         self._how_ended[episode_id] = how
         if len(self._how_ended) > _REMEMBERED_ENDINGS:
             self._how_ended.popitem(last=False)
-        if state.choice is None:
-            return []
-        state.count(last)
-        ending = Ending.TERMINATED if last and last.terminated else Ending.TRUNCATED
-        summary = Summary(state.length, state.total_reward, now - state.started, ending)
-        return [End(state.episode, last, summary)]
+
+    def _how(self, call: Call) -> str | None:
+        return self._how_ended.get(call.episode_id)
 
     def _find(self, call: Call) -> _Open | None:
         try:
@@ -210,7 +196,7 @@ class Episodes:
         state = self._find(call)
         if state is not None:
             return state
-        if how := self._how_ended.get(call.episode_id):
+        if how := self._how(call):
             raise EpisodeEnded(f"{call}: this episode {how}. Begin another with start_episode().")
         raise UnknownEpisode(
             f"{call}: no open episode has this id. Use the id that start_episode() returned."

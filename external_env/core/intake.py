@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Space
 
 from external_env.core import values
+from external_env.core.records import ONLY_AGENT, Agent
 from external_env.errors import (
     InvalidAction,
     InvalidCall,
@@ -27,9 +28,14 @@ class Call(NamedTuple):
 
     name: str
     episode_id: Hashable
+    agent: Agent = ONLY_AGENT
 
     def __str__(self) -> str:
-        return f"{self.name}(episode {values.brief(self.episode_id)})"
+        agent = "" if self.agent is ONLY_AGENT else f", agent {values.brief(self.agent)}"
+        return f"{self.name}(episode {values.brief(self.episode_id)}{agent})"
+
+    def about(self, agent: Agent) -> "Call":
+        return Call(self.name, self.episode_id, agent)
 
 
 class Intake:
@@ -79,6 +85,14 @@ class Intake:
             return _number(value, "reward")
         except values.Mismatch as problem:
             raise InvalidReward(_refusal(call, problem, "pass one finite number")) from None
+
+    @staticmethod
+    def step(call: Call, value: Any) -> int:
+        if isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 0:
+            return int(value)
+        raise InvalidReward(
+            _refusal(call, f"step is {values.brief(value)}", "pass an action's number, from 0")
+        )
 
     def info(self, call: Call, value: Any) -> dict[Any, Any]:
         if value is None or (isinstance(value, str) and not value):

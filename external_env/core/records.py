@@ -1,11 +1,13 @@
 """What the core hands to its consumers. Nothing here refers to a caller's own objects."""
 
 import enum
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-ONLY_AGENT = "agent"
+Agent = str | int | None
+
+ONLY_AGENT: Agent = None
 
 
 class Chooser(enum.Enum):
@@ -50,7 +52,11 @@ class Step:
     info: dict[Any, Any]
     next_observation: Any
     ending: Ending | None = None
-    agent: Hashable = ONLY_AGENT
+    agent: Agent = ONLY_AGENT
+    counts: bool = True
+    """Agents that act together make one env step. It is counted with the last of their steps."""
+    is_amended: bool = False
+    """Whether a late reward has been added since the step was completed."""
 
     @property
     def terminated(self) -> bool:
@@ -66,10 +72,33 @@ class Turn:
     """An observation that an action follows: the policy's, unless one was ``logged``."""
 
     episode: Episode
+    agent: Agent
     observation: Any
     completed: Step | None
-    """The step that this observation completes; ``None`` on an episode's first turn."""
+    """The step that this observation completes; ``None`` on an agent's first turn."""
+    released: tuple[Step, ...]
+    """The steps that can no longer change: ``completed``, unless there is a reward window."""
     logged: Choice | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Exit:
+    """The last event of an agent that had at least one turn."""
+
+    episode: Episode
+    agent: Agent
+    completed: Step | None
+    """``None`` if it was abandoned: its last action never got a next observation."""
+    released: tuple[Step, ...]
+    ending: Ending
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """One agent's steps in numbers."""
+
+    length: int
+    total_reward: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,19 +106,22 @@ class Summary:
     """A whole episode in numbers."""
 
     length: int
+    """In env steps."""
     total_reward: float
     seconds: float
     ending: Ending
+    agents: Mapping[Agent, Tally] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class End:
-    """The last event of an episode that had at least one turn."""
+    """The last event of an episode that had at least one turn. Every agent has exited."""
 
     episode: Episode
-    completed: Step | None
-    """``None`` if the episode was abandoned: its last action never got a next observation."""
     summary: Summary
+
+
+Event = Turn | Exit | End
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -98,6 +130,17 @@ class Chunk:
 
     episode: Episode
     steps: tuple[Step, ...]
-    """Empty if the episode was abandoned after its last step had gone in an earlier batch."""
+    """Empty if the episode ended after its last step had gone in an earlier batch."""
     summary: Summary | None
     """Set on the episode's last chunk."""
+
+    @property
+    def length(self) -> int:
+        """In env steps."""
+        return sum(step.counts for step in self.steps)
+
+    def by_agent(self) -> dict[Agent, list[Step]]:
+        steps: dict[Agent, list[Step]] = {}
+        for step in self.steps:
+            steps.setdefault(step.agent, []).append(step)
+        return steps

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from external_env.core.batching import Batcher, Quota
-from external_env.core.broker import Broker, Request, describe
-from external_env.core.records import Choice, Chunk, End, Episode, Turn
+from external_env.core.broker import Broker, Notice, Request, describe
+from external_env.core.records import Choice, Chunk, End, Episode, Event, Exit, Turn
 from external_env.errors import PolicyFailed, ServingFinished
 
 
@@ -18,15 +18,15 @@ class Consumer(Protocol):
     """
 
     def decide(self, turns: Sequence[Turn]) -> list[Choice]:
-        """One forward pass, over turns of different episodes. A logged choice is returned as is."""
+        """One forward pass, over different agents' turns. A logged choice is returned as is."""
 
-    def conclude(self, end: End) -> None:
-        """Sees the last observation, if there is one."""
+    def conclude(self, exit_: Exit) -> None:
+        """Sees an agent's last observation, if there is one."""
 
-    def confirm(self, events: Sequence[Turn | End]) -> None:
+    def confirm(self, events: Sequence[Event]) -> None:
         """These events have happened."""
 
-    def retract(self, event: Turn | End) -> None:
+    def retract(self, event: Turn | Exit) -> None:
         """This event has not happened, however far it got."""
 
     def keeps(self, episode: Episode) -> bool:
@@ -34,10 +34,12 @@ class Consumer(Protocol):
 
 
 class Sampler:
-    def __init__(self, broker: Broker, consumer: Consumer) -> None:
+    def __init__(
+        self, broker: Broker, consumer: Consumer, counts_agent_steps: bool = False
+    ) -> None:
         self._broker = broker
         self._consumer = consumer
-        self._batcher = Batcher()
+        self._batcher = Batcher(counts_agent_steps)
 
     def sample(self, quota: Quota, timeout_s: float | None = None) -> list[Chunk]:
         """Blocks until the quota is filled, or serving has finished and less is left.
@@ -73,17 +75,18 @@ class Sampler:
                 self._retract(request.turns)
         self._commit(served)
 
-    def _absorb(self, event: Turn | End) -> None:
-        with self._tentatively([event], []):
-            if isinstance(event, Turn):
-                self._consumer.decide([event])
-            else:
-                self._consumer.conclude(event)
-        self._broker.pop(event)
-        self._commit([event])
+    def _absorb(self, notice: Notice) -> None:
+        with self._tentatively(notice, []):
+            for event in notice:
+                if isinstance(event, Exit):
+                    self._consumer.conclude(event)
+            if turns := [event for event in notice if isinstance(event, Turn)]:
+                self._consumer.decide(turns)
+        self._broker.pop(notice)
+        self._commit(notice)
 
     @contextmanager
-    def _tentatively(self, events: Sequence[Turn | End], waiting: list[Request]) -> Iterator[None]:
+    def _tentatively(self, events: Sequence[Event], waiting: list[Request]) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -96,16 +99,13 @@ class Sampler:
                 f"In episode {events[0].episode.id!r}, the policy raised {describe(error)}"
             ) from error
 
-    def _retract(self, events: Sequence[Turn | End]) -> None:
+    def _retract(self, events: Sequence[Event]) -> None:
         for event in events:
-            self._consumer.retract(event)
+            if not isinstance(event, End):
+                self._consumer.retract(event)
 
-    def _commit(self, events: Sequence[Turn | End]) -> None:
+    def _commit(self, events: Sequence[Event]) -> None:
         for event in events:
-            if not self._consumer.keeps(event.episode):
-                continue
-            if event.completed is not None:
-                self._batcher.add(event.completed)
-            if isinstance(event, End) and event.summary.length:
-                self._batcher.end(event.episode, event.summary)
+            if self._consumer.keeps(event.episode):
+                self._batcher.add(event)
         self._consumer.confirm(events)  # Last, because it runs the user's callbacks.

@@ -49,6 +49,15 @@ def map_leaves(function: Callable[[Any, Any], Any], space: Space[Any], value: An
     return function(space, value)
 
 
+def copy(value: Any) -> Any:
+    """Of a value that a reader has made."""
+    if isinstance(value, dict):
+        return {key: copy(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(copy, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def is_continuous(leaf: Space[Any]) -> bool:
     return np.issubdtype(leaf.dtype, np.floating)
 

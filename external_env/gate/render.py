@@ -37,6 +37,8 @@ def terminal(report: Report, console: Console) -> None:
             console.print(line, soft_wrap=True)
         if any(map(_blocks, findings)):
             console.print(Text(f"{'':<14}$ {report.reproduce(findings[0])}", "dim"), soft_wrap=True)
+    for check in _failing_throughout(report):
+        console.print(Text(f"{'fails on both':<14}{_printable(check)}"), soft_wrap=True)
     for entry in report.stale_allowances:
         console.print(Text(f"{'stale':<14}{entry} is allowed, but was not found"), soft_wrap=True)
     console.print(Text(f"\n{_verdict(report)}", "bold"), soft_wrap=True)
@@ -49,6 +51,8 @@ def markdown(report: Report) -> str:
     parts += _findings_in_markdown(report, blocking)
     if others:
         parts += _folded(f"{len(others)} other findings", _findings_in_markdown(report, others))
+    if failing := _failing_throughout(report):
+        parts.append(f"Failing on both sides: {', '.join(map(_escape, failing))}")
     if report.stale_allowances:
         stale = ", ".join(map(_escape, report.stale_allowances))
         parts.append(f"Stale entries in the allow file: {stale}")
@@ -149,6 +153,15 @@ def _packages(report: Report) -> _Rows:
     names = [*_ALWAYS_SHOWN, *(name for name in old | new if name.startswith("tensorflow"))]
     rows = [(name, old.get(name, "none"), new.get(name, "none")) for name in names]
     return [("Package", "Baseline", "Candidate"), *rows]
+
+
+def _failing_throughout(report: Report) -> list[str]:
+    """No finding, yet worth a line. That a probe fails is a fact about RLlib, not a fault."""
+    old, new = (
+        [check for check, result in side.results.items() if result.status is Status.FAILED]
+        for side in (report.baseline, report.candidate)
+    )
+    return [check for check in new if check in old and kind_of(check) != "probe"]
 
 
 def _by_check(findings: Iterable[Finding]) -> dict[str, list[Finding]]:

@@ -22,10 +22,15 @@ class ActionScale:
         self._space = space
         self._normalize = normalize
         self._read = values.reader(space, "the policy's action")
+        self.log_stretch = sum(map(self._log_stretch, values.leaves(space)))
+        """A log-density on the policy's scale is so much higher than on the env's."""
 
     def to_env(self, action: Any) -> Any:
         """Takes an action from RLlib's connectors. Raises on NaN: it must not reach a plant."""
         return self._read(values.map_leaves(_leaf_to_env, self._space, action), [])
+
+    def to_env_logp(self, logp: float | None) -> float | None:
+        return None if logp is None else float(logp) - self.log_stretch
 
     def to_policy(self, action: Any) -> Any:
         return values.map_leaves(self._leaf_to_policy, self._space, action)
@@ -40,6 +45,12 @@ class ActionScale:
         )
         return all(exists)
 
+    def _log_stretch(self, leaf: Any) -> float:
+        is_stretched = (
+            leaf.dtype in (np.float32, np.float64) and self._normalize and leaf.is_bounded()
+        )
+        return float(np.log(_radius(leaf)).sum()) if is_stretched else 0.0
+
     def _leaf_to_policy(self, leaf: Any, value: Any) -> Any:
         if not isinstance(leaf, spaces.Box):
             return value - getattr(leaf, "start", 0)
@@ -49,10 +60,14 @@ class ActionScale:
             return value.astype(np.int64) - leaf.low
         if leaf.dtype not in (np.float32, np.float64):
             return value
-        # RLlib's own normalize_action divides by zero where low == high.
-        low, high = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
-        radius = np.where(high > low, high / 2 - low / 2, 1.0)
-        return ((value - (high / 2 + low / 2)) / radius).astype(leaf.dtype)
+        middle = leaf.high.astype(np.float64) / 2 + leaf.low.astype(np.float64) / 2
+        return ((value - middle) / _radius(leaf)).astype(leaf.dtype)
+
+
+def _radius(leaf: spaces.Box) -> np.ndarray:
+    """RLlib's own normalize_action divides by zero where low == high."""
+    low, high = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
+    return np.where(high > low, high / 2 - low / 2, 1.0)
 
 
 def _leaf_to_env(leaf: Any, value: Any) -> Any:

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,9 @@ import tree
 
 from external_env.core import values
 from external_env.core.batching import Quota, Unit
-from external_env.core.records import Choice, Chooser, Chunk, Episode
+from external_env.core.records import ONLY_AGENT, Agent, Choice, Chooser, Chunk, Episode
 from external_env.core.sampler import Consumer, Sampler
-from external_env.env import ExternalEnv
+from external_env.env import ExternalEnv, desk_of
 from external_env.errors import ConfigurationError
 from external_env.rllib._action_scale import ActionScale
 
@@ -49,11 +49,29 @@ class Bridge(Consumer, abc.ABC):
 
     def __init__(self, env: object, config: Any, worker_index: int) -> None:
         self.env = _require_external_env(env)
-        self.scale = ActionScale(self.env.action_space, normalize=config.normalize_actions)
+        self.spaces = desk_of(self.env).spaces
+        self._scales = {
+            agent: ActionScale(pair.action, normalize=config.normalize_actions)
+            for agent, pair in self.spaces.pairs.items()
+        }
+        if config.is_multi_agent and not self.spaces.is_multi_agent:
+            raise ConfigurationError(
+                "An ExternalEnv has one agent. Remove multi_agent(policies=...) from the config, "
+                "or build on ExternalMultiAgentEnv."
+            )
         self._config = config
         self._worker_index = worker_index
         self._sampler: Sampler | None = None
         self._progress = Progress()
+        self._uses_vtrace = bool(getattr(config, "vtrace", False))
+
+    def scale(self, agent: Agent = ONLY_AGENT) -> ActionScale:
+        return self._scales[self.spaces.key(agent)]
+
+    def agent_spaces(self) -> dict[Agent, tuple[Any, Any]]:
+        """The observation space and the action space, as a policy sees them."""
+        pairs = self.spaces.pairs
+        return {a: (pairs[a].observation, self._scales[a].policy_space) for a in pairs}
 
     def keeps(self, episode: Episode) -> bool:
         # Evaluation trains on nothing, and would wait for ever for an episode that it may count.
@@ -73,22 +91,34 @@ class Bridge(Consumer, abc.ABC):
 
     def _next_chunks(self, quota: Quota, trainer_timeout_s: float | None) -> list[Chunk]:
         if self._sampler is None:  # Not earlier: RLlib builds runners that it never samples.
-            self._sampler = Sampler(self.env._attach_sampler(), self)
+            self._sampler = Sampler(
+                self.env._attach_sampler(), self, self._config.count_steps_by == "agent_steps"
+            )
         # The trainer throws away a remote sample that comes after its time-out. So we answer well
         # before that, with nothing, and keep our steps; it then asks again.
-        patience = trainer_timeout_s / 2 if self._worker_index and trainer_timeout_s else None
+        # APPO and IMPALA wait for any length of time, and take every sample for a full one.
+        may_be_late = self._worker_index and (self._config.in_evaluation or not self._uses_vtrace)
+        patience = trainer_timeout_s / 2 if may_be_late and trainer_timeout_s else None
         chunks = self._sampler.sample(quota, patience)
         for chunk in chunks:
-            self._progress.steps += len(chunk.steps)
+            self._progress.steps += chunk.length
             if chunk.summary is not None:
                 self._progress.episodes += 1
                 self._progress.recent_returns.append(chunk.summary.total_reward)
         return chunks
 
-    def _in_place_of(self, sampled: Any, action: Any) -> Any:
+    def _logp_for_learner(self, choice: Choice) -> float | None:
+        """The ``action_logp`` of an action that the policy did not choose; ``None`` for its own.
+
+        V-trace corrects for whoever chose. PPO only limits its step, and learns far better from
+        the policy's own probability.
+        """
+        return choice.logp if self._uses_vtrace else None
+
+    def _in_place_of(self, sampled: Any, agent: Agent, action: Any) -> Any:
         """An env action on the policy's scale, with the types of an action that it ``sampled``."""
         like = tree.flatten(sampled)
-        parts = tree.flatten(self.scale.to_policy(action))
+        parts = tree.flatten(self.scale(agent).to_policy(action))
         return tree.unflatten_as(
             sampled,
             [
@@ -119,10 +149,36 @@ def refuse_stepping_settings(config: Any, episode_horizon: int | None) -> None:
             "env that runs its own loop. Set it to 1, and either open several episodes in one env "
             "(see MultiServing) or raise num_env_runners."
         )
-    if config.is_multi_agent:
-        raise ConfigurationError(
-            "An ExternalEnv has one agent. Remove multi_agent(policies=...) from the config."
-        )
+
+
+def spaces_by_policy(config: Any, by_agent: dict[Agent, tuple[Any, Any]]) -> dict[str, Any]:
+    """For the policies that declare none: the spaces of the agents that they act for."""
+    first = next(iter(by_agent.values()))
+    if all(pair == first for pair in by_agent.values()):
+        return dict.fromkeys(config.policies, first)
+    found: dict[str, Any] = {}
+    if isinstance(config.policies, dict) and all(map(_declares_spaces, config.policies.values())):
+        return found
+    old_stack = {} if config.enable_env_runner_and_connector_v2 else {"worker": None}
+    for agent, pair in by_agent.items():
+        policy = config.policy_mapping_fn(agent, None, **old_stack)
+        if found.setdefault(policy, pair) != pair:
+            raise ConfigurationError(
+                f"Agent {agent!r} is mapped to the policy {policy!r}, like an agent with other "
+                "spaces. Give it a policy of its own, in multi_agent(policies=..., "
+                "policy_mapping_fn=...)."
+            )
+    return found
+
+
+def _declares_spaces(spec: Any) -> bool:
+    return (spec[1] if isinstance(spec, tuple | list) else spec.observation_space) is not None
+
+
+def unknown_policy(agent: Agent, policy: Any, known: Iterable[str]) -> ConfigurationError:
+    return ConfigurationError(
+        f"policy_mapping_fn maps agent {agent!r} to {policy!r}, but the policies are {list(known)}."
+    )
 
 
 def _require_external_env(env: object) -> ExternalEnv:
@@ -135,7 +191,7 @@ def _require_external_env(env: object) -> ExternalEnv:
         return env
     bases: Sequence[str] = [cls.__name__ for cls in type(env).__mro__]
     remedy = (
-        "It is built on RLlib's class: change the import to `from external_env import ExternalEnv`."
+        "It is built on RLlib's class: change the import to `from external_env import ...`."
         if "ExternalEnv" in bases
         else "Wrap a gymnasium env in serving_adapters.SimpleServing, or use RLlib's own runner."
     )

@@ -2,10 +2,10 @@
 
 import copy
 import functools
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import tree
 from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.rllib.utils.metrics import stats
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
@@ -36,7 +36,11 @@ def reduce_with_exact_means(
     """
     if _EARLY_METRICS:
         return reduce()
-    singles = {key: list(_at(metrics.stats, key).values) for key in keys if key in metrics}
+    singles = {
+        key + path: list(stat.values)
+        for key in keys
+        for path, stat in tree.flatten_with_path(_at(metrics.stats, key))
+    }
     reduced = reduce()
     for key, values in singles.items():
         if values:
@@ -45,7 +49,7 @@ def reduce_with_exact_means(
 
 
 def _at(nest: dict[str, Any], key: tuple[str, ...]) -> Any:
-    return functools.reduce(operator.getitem, key, nest)
+    return functools.reduce(lambda inner, name: inner.get(name, {}), key, nest)
 
 
 def merge_metrics(metrics: MetricsLogger, results: list[dict[str, Any]], key: str) -> None:
@@ -53,8 +57,24 @@ def merge_metrics(metrics: MetricsLogger, results: list[dict[str, Any]], key: st
     merge(results, key=key)
 
 
-def copy_custom_data(source: Any, target: Any) -> None:
-    """Carries what callbacks have noted on an episode over to a slice of it."""
+def copy_identity(source: Any, target: Any) -> None:
+    """Tells a slice of an episode whose it is, and what callbacks have noted on it."""
+    for name in "agent_id", "module_id", "multi_agent_episode_id":
+        if hasattr(source, name):
+            setattr(target, name, getattr(source, name))
     for name in "_custom_data", "_temporary_timestep_data":
         if hasattr(source, name):
             setattr(target, name, copy.deepcopy(getattr(source, name)))
+
+
+def admit_any_agent(pipeline: Any) -> None:
+    """Connectors look up each agent's space in a dict that they made before it joined."""
+    for connector in pipeline.connectors:
+        for name in "_action_space_struct", "_input_obs_base_struct":
+            if isinstance(structs := getattr(connector, name, None), dict):
+                setattr(connector, name, _SameForAll(structs))
+
+
+class _SameForAll(dict[Any, Any]):
+    def __missing__(self, key: Any) -> Any:
+        return next(iter(self.values()))

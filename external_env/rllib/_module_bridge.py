@@ -22,7 +22,20 @@ from ray.rllib.utils.spaces.space_utils import batch, unbatch
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from external_env.core.batching import Quota
-from external_env.core.records import Choice, Chooser, Chunk, End, Ending, Episode, Summary, Turn
+from external_env.core.records import (
+    ONLY_AGENT,
+    Agent,
+    Choice,
+    Chooser,
+    Chunk,
+    End,
+    Ending,
+    Episode,
+    Event,
+    Exit,
+    Summary,
+    Turn,
+)
 from external_env.rllib import _compat
 from external_env.rllib._bridge import TRAINING_DISABLED, Bridge, choice_columns
 
@@ -39,136 +52,170 @@ class _Output:
 
 
 @dataclass(slots=True)
-class _Live:
-    """An episode from its first turn until its last step has been sampled."""
+class _Track:
+    """An agent from its first turn until its last step has been sampled."""
 
     chunk: SingleAgentEpisode
-    earlier_chunks: list[SingleAgentEpisode] = field(default_factory=list)
     proposed: _Output | None = None
     executed: _Output | None = None
+    has_exited: bool = False
+
+
+@dataclass(slots=True)
+class Live:
+    """An episode from its first turn until its last step has been sampled."""
+
+    shown: Any = None
+    """What callbacks and connectors see of it."""
+    tracks: dict[Agent, _Track] = field(default_factory=dict)
+    earlier_chunks: list[Any] = field(default_factory=list)
+    has_started: bool = False
 
 
 class ModuleBridge(Bridge):
-    """The working half of ``ExternalEnvRunner``, whose module, connectors and metrics it uses."""
+    """The working half of ``ExternalEnvRunner``, whose module, connectors and metrics it uses.
+
+    The last group of methods is what differs with many agents.
+    """
 
     def __init__(self, env: object, runner: Any) -> None:
         super().__init__(env, runner.config, runner.worker_index or 0)
         self._runner = runner
-        self._live: dict[Episode, _Live] = {}
+        self._live: dict[Episode, Live] = {}
         self._explore = True
         self._act_at_random = False
-        self._random_actions = copy.deepcopy(self.env.action_space)
-        self._random_actions.seed(int(np.random.randint(2**31)))
+        self._random_actions = {a: copy.deepcopy(p.action) for a, p in self.spaces.pairs.items()}
+        for space in self._random_actions.values():
+            space.seed(int(np.random.randint(2**31)))
         # Only on_episode_end is shown the earlier chunks, and an episode may go on for months.
         self._keeps_earlier_chunks = bool(self._config.callbacks_on_episode_end) or any(
             type(callback).on_episode_end is not RLlibCallback.on_episode_end
             for callback in runner._callbacks
         )
 
-    def sample(self, quota: Quota, explore: bool, at_random: bool) -> list[SingleAgentEpisode]:
+    def sample(self, quota: Quota, explore: bool, at_random: bool) -> list[Any]:
         self._explore, self._act_at_random = explore, at_random
         config = self._config
         timeout_s = (
             config.evaluation_sample_timeout_s if config.in_evaluation else config.sample_timeout_s
         )
         chunks = self._next_chunks(quota, timeout_s)
-        episodes = [episode for episode in map(self._hand_over, chunks) if len(episode)]
-        summaries = [chunk.summary for chunk in chunks if chunk.summary is not None]
-        for summary in summaries:
-            self._runner._log_episode_metrics(summary.length, summary.total_reward, summary.seconds)
-        self._runner._increase_sampled_metrics(sum(map(len, episodes)), len(summaries))
-        return episodes
+        episodes = [self._hand_over(chunk) for chunk in chunks]
+        self._log_metrics(chunks, episodes)
+        return [episode for chunk, episode in zip(chunks, episodes, strict=True) if chunk.steps]
 
     def decide(self, turns: Sequence[Turn]) -> list[Choice]:
         # Logged turns too: PPO needs the distribution, and a recurrent module its next state.
-        outputs = self._forward([self._observe(turn) for turn in turns])
+        tracks = [self._observe(turn) for turn in turns]
         choices = []
-        for turn, extras in zip(turns, outputs, strict=True):
+        for turn, track, extras in zip(turns, tracks, self._forward(turns), strict=True):
             action = extras.pop(Columns.ACTIONS)
             for_env = extras.pop(Columns.ACTIONS_FOR_ENV, action)
             version = extras[WEIGHTS_SEQ_NO] = self._runner._weights_seq_no
             choice = turn.logged
             if choice is None and self._act_at_random:
-                choice = Choice(self._random_actions.sample(), Chooser.POLICY, None, version)
+                at_random = self._random_actions[self.spaces.key(turn.agent)].sample()
+                choice = Choice(at_random, Chooser.POLICY, None, version)
             if choice is None:
-                logp = float(extras[Columns.ACTION_LOGP]) if Columns.ACTION_LOGP in extras else None
-                choice = Choice(self.scale.to_env(for_env), Chooser.POLICY, logp, version)
+                scale = self.scale(turn.agent)
+                logp = scale.to_env_logp(extras.get(Columns.ACTION_LOGP))
+                choice = Choice(scale.to_env(for_env), Chooser.POLICY, logp, version)
             else:
-                action = self._in_place_of(action, choice.action)
+                action = self._in_place_of(action, turn.agent, choice.action)
                 if Columns.ACTION_LOGP in extras:
-                    extras[Columns.ACTION_LOGP] = np.float32(self._logp(extras, action, choice))
-            self._live[turn.episode].proposed = _Output(action, extras | choice_columns(choice))
+                    logp = self._logp(track.chunk, extras, action, choice)
+                    extras[Columns.ACTION_LOGP] = np.float32(logp)
+            track.proposed = _Output(action, extras | choice_columns(choice))
             choices.append(choice)
         return choices
 
-    def conclude(self, end: End) -> None:
-        if end.completed is not None:
+    def conclude(self, exit_: Exit) -> None:
+        if exit_.completed is not None:
+            self._observe(exit_)
             # Connectors rewrite observations in the episode, and the learner reads this one too.
-            self._to_module([self._observe(end)], {})
+            self._to_module(self._show([exit_]), {})
 
-    def confirm(self, events: Sequence[Turn | End]) -> None:
+    def confirm(self, events: Sequence[Event]) -> None:
         lives = [self._live[event.episode] for event in events]
         for event, live in zip(events, lives, strict=True):
-            live.executed = live.proposed
-            if isinstance(event, End):
-                live.chunk.is_truncated = event.summary.ending is Ending.TRUNCATED
-                if not (self.keeps(event.episode) and event.summary.length):
-                    del self._live[event.episode]
-            elif not self.keeps(event.episode) and len(live.chunk) > _UNTRAINED_CHUNK_LENGTH:
-                self._split(live, _UNTRAINED_CHUNK_LENGTH)
+            if not isinstance(event, End):
+                self._advance(event, live)
+            elif not (self.keeps(event.episode) and event.summary.length):
+                del self._live[event.episode]
         for event, live in zip(events, lives, strict=True):
             self._announce(event, live)
 
-    def retract(self, event: Turn | End) -> None:
+    def retract(self, event: Turn | Exit) -> None:
         live = self._live.get(event.episode)
-        if live is None:
+        track = None if live is None else live.tracks.get(event.agent)
+        if live is None or track is None:
             return
-        if event.completed is None:
-            if isinstance(event, Turn):
+        if event.completed is not None:
+            if track.chunk.t > event.completed.index:
+                _remove_last_step(track.chunk)
+        elif isinstance(event, Turn):
+            self._set_chunk(live, event.agent, None)
+            if not (live.tracks or live.has_started):
                 del self._live[event.episode]
-        elif live.chunk.t > event.completed.index:
-            _remove_last_step(live.chunk)
 
-    def _observe(self, event: Turn | End) -> SingleAgentEpisode:
+    def _observe(self, event: Turn | Exit) -> _Track:
         step = event.completed
         if step is None:
             assert isinstance(event, Turn)
-            # RLlib picks the id: it needs a string without "_" that never comes again.
-            chunk = SingleAgentEpisode(
-                observation_space=self.env.observation_space, action_space=self.scale.policy_space
-            )
-            self._live[event.episode] = _Live(chunk)
-            self._call_back("on_episode_created", chunk)
+            is_new = event.episode not in self._live
+            live = self._live.get(event.episode) or self._open()
+            chunk = self._new_chunk(live, event.agent)
+            self._live[event.episode] = live
+            live.tracks[event.agent] = _Track(chunk)
+            self._set_chunk(live, event.agent, chunk)
+            if is_new:
+                self._call_back("on_episode_created", live)
             chunk.add_env_reset(event.observation)
-            return chunk
-        live = self._live[event.episode]
-        assert live.executed is not None
-        live.chunk.add_env_step(
+            return live.tracks[event.agent]
+        track = self._live[event.episode].tracks[event.agent]
+        assert track.executed is not None
+        track.chunk.add_env_step(
             step.next_observation,
-            live.executed.action,
+            track.executed.action,
             step.reward,
             step.info,
             terminated=step.terminated,
             truncated=step.truncated,
-            extra_model_outputs=live.executed.extras,
+            extra_model_outputs=track.executed.extras,
         )
-        return live.chunk
+        return track
 
-    def _forward(self, episodes: list[SingleAgentEpisode]) -> list[dict[str, Any]]:
-        """The module's outputs after the connectors, one dict for each episode."""
-        runner = self._runner
+    def _advance(self, event: Turn | Exit, live: Live) -> None:
+        track = live.tracks[event.agent]
+        track.executed, chunk = track.proposed, track.chunk
+        for step in event.released:
+            if step.is_amended and (place := step.index - chunk.t_started) >= 0:
+                chunk.set_rewards(new_data=step.reward, at_indices=place)
+                chunk.infos.set(step.info, at_indices=place + 1)
+        if isinstance(event, Exit):
+            track.has_exited, chunk.is_truncated = True, event.ending is Ending.TRUNCATED
+            is_wanted = self.keeps(event.episode) or self._keeps_earlier_chunks
+            if not (is_wanted and len(chunk)):
+                self._set_chunk(live, event.agent, None)
+        elif not self.keeps(event.episode) and len(chunk) > _UNTRAINED_CHUNK_LENGTH:
+            head = self._take(live, event.agent, _UNTRAINED_CHUNK_LENGTH)
+            if self._keeps_earlier_chunks:
+                live.earlier_chunks.append(self._assemble(live, {event.agent: head}, len(head)))
+
+    def _forward(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+        """The module's outputs after the connectors, one dict for each turn."""
+        runner, episodes = self._runner, self._show(turns)
         shared_data: dict[str, Any] = {}
         inputs = self._to_module(episodes, shared_data)
         if self._explore:
             outputs = runner.module.forward_exploration(inputs, t=runner._lifetime_steps)
         else:
             outputs = runner.module.forward_inference(inputs)
-        outputs = self._connect(runner._module_to_env, outputs, episodes, shared_data)
-        for column in {Columns.ACTIONS, Columns.ACTIONS_FOR_ENV} & outputs.keys():
-            outputs[column] = unbatch(outputs[column])
-        return [{name: rows[i] for name, rows in outputs.items()} for i in range(len(episodes))]
+        return self._rows(
+            self._connect(runner._module_to_env, outputs, episodes, shared_data), turns
+        )
 
-    def _to_module(self, episodes: list[SingleAgentEpisode], shared_data: dict[str, Any]) -> Any:
+    def _to_module(self, episodes: list[Any], shared_data: dict[str, Any]) -> Any:
         return self._connect(self._runner._env_to_module, {}, episodes, shared_data)
 
     def _connect(
@@ -186,51 +233,64 @@ class ModuleBridge(Bridge):
             metrics=self._runner.metrics if may_log else None,
         )
 
-    def _logp(self, outputs: dict[str, Any], action: Any, choice: Choice) -> float:
-        """The current policy's log-probability of an action that it did not choose.
-
-        PPO learns far better from this than from the behaviour value, which has its own column.
-        """
-        if not self.scale.policy_could_choose(choice.action):
+    def _logp(
+        self, chunk: SingleAgentEpisode, outputs: dict[str, Any], action: Any, choice: Choice
+    ) -> float:
+        """What to store for an action that the policy did not choose."""
+        if (given := self._logp_for_learner(choice)) is not None:
+            return given + self.scale(chunk.agent_id).log_stretch
+        if not self.scale(chunk.agent_id).policy_could_choose(choice.action):
             return -math.inf
         if Columns.ACTION_DIST_INPUTS not in outputs:
             return math.nan
         logits, actions = convert_to_torch_tensor(
             (batch([outputs[Columns.ACTION_DIST_INPUTS]]), batch([action]))
         )
-        distribution = self._runner.module.get_exploration_action_dist_cls()
+        distribution = self._module_of(chunk).get_exploration_action_dist_cls()
         with torch.no_grad():
             return float(distribution.from_logits(logits).logp(actions))
 
-    def _hand_over(self, chunk: Chunk) -> SingleAgentEpisode:
-        if chunk.summary is None:
-            episode = self._split(self._live[chunk.episode], len(chunk.steps))
-        else:
-            episode = self._live.pop(chunk.episode).chunk
-        return episode.to_numpy() if self._config.episodes_to_numpy else episode
+    def _hand_over(self, chunk: Chunk) -> Any:
+        live = self._live[chunk.episode]
+        parts = {
+            agent: self._take(live, agent, len(own)) for agent, own in chunk.by_agent().items()
+        }
+        episode = self._assemble(live, parts, chunk.length, chunk.summary)
+        if chunk.summary is not None:
+            del self._live[chunk.episode]
+        elif self._keeps_earlier_chunks:
+            live.earlier_chunks.append(episode)
+        return episode.to_numpy() if parts and self._config.episodes_to_numpy else episode
 
-    def _split(self, live: _Live, length: int) -> SingleAgentEpisode:
-        """Takes the first steps out of the live chunk."""
-        whole = live.chunk
+    def _take(self, live: Live, agent: Agent, length: int) -> SingleAgentEpisode:
+        """Takes the first steps out of an agent's live chunk."""
+        track = live.tracks[agent]
+        whole = track.chunk
+        if track.has_exited and length == len(whole):
+            self._set_chunk(live, agent, None)
+            return whole
         head = whole.slice(slice(length))
-        live.chunk = whole.slice(
+        rest = whole.slice(
             slice(length, None), len_lookback_buffer=self._config.episode_lookback_horizon
         )
-        for part in head, live.chunk:
-            _compat.copy_custom_data(whole, part)
-        if self._keeps_earlier_chunks:
-            live.earlier_chunks.append(head)
+        for part in head, rest:
+            _compat.copy_identity(whole, part)
+        self._set_chunk(live, agent, rest)
         return head
 
-    def _announce(self, event: Turn | End, live: _Live) -> None:
-        if event.completed is not None:
-            self._call_back("on_episode_step", live.chunk)
-        elif isinstance(event, Turn):
-            self._call_back("on_episode_start", live.chunk)
-        if isinstance(event, End) and event.summary.length:
-            if not self.keeps(event.episode):
-                self._report_untrained(event.summary)
-            self._call_back("on_episode_end", live.chunk, prev_episode_chunks=live.earlier_chunks)
+    def _announce(self, event: Event, live: Live) -> None:
+        if isinstance(event, End):
+            self._mark_ended(live.shown, event.summary)
+            if event.summary.length:
+                if not self.keeps(event.episode):
+                    self._report_untrained(event.summary)
+                self._call_back("on_episode_end", live, prev_episode_chunks=live.earlier_chunks)
+        elif not live.has_started:
+            live.has_started = True
+            self._call_back("on_episode_start", live)
+        elif event.completed is not None and event.completed.counts:
+            self._note_env_step(live)
+            self._call_back("on_episode_step", live)
 
     def _report_untrained(self, summary: Summary) -> None:
         metrics, window = self._runner.metrics, self._config.metrics_num_episodes_for_smoothing
@@ -240,14 +300,14 @@ class ModuleBridge(Bridge):
             (TRAINING_DISABLED, EPISODE_RETURN_MEAN), summary.total_reward, window=window
         )
 
-    def _call_back(self, name: str, episode: SingleAgentEpisode, **more: Any) -> None:
+    def _call_back(self, name: str, live: Live, **more: Any) -> None:
         runner = self._runner
         make_callback(
             name,
             callbacks_objects=runner._callbacks,
             callbacks_functions=getattr(self._config, f"callbacks_{name}"),
             kwargs={
-                "episode": episode,
+                "episode": live.shown,
                 "env_runner": runner,
                 "metrics_logger": runner.metrics,
                 "env": self.env,
@@ -256,6 +316,59 @@ class ModuleBridge(Bridge):
                 **more,
             },
         )
+
+    # One agent's chunk is the episode.
+
+    def _open(self) -> Live:
+        return Live()
+
+    def _new_chunk(self, live: Live, agent: Agent) -> SingleAgentEpisode:
+        # RLlib picks the id: it needs a string without "_" that never comes again.
+        return SingleAgentEpisode(
+            observation_space=self.spaces.pairs[self.spaces.key(agent)].observation,
+            action_space=self.scale(agent).policy_space,
+        )
+
+    def _set_chunk(self, live: Live, agent: Agent, chunk: SingleAgentEpisode | None) -> None:
+        """``None`` forgets the agent."""
+        if chunk is None:
+            del live.tracks[agent]
+        else:
+            live.tracks[agent].chunk = chunk
+            self._show_chunk(live, agent, chunk)
+
+    def _show_chunk(self, live: Live, agent: Agent, chunk: SingleAgentEpisode) -> None:
+        live.shown = chunk
+
+    def _show(self, events: Sequence[Turn | Exit]) -> list[Any]:
+        """The episodes for the connectors."""
+        return [self._live[event.episode].shown for event in events]
+
+    def _rows(self, outputs: dict[str, Any], turns: Sequence[Turn]) -> list[dict[str, Any]]:
+        for column in {Columns.ACTIONS, Columns.ACTIONS_FOR_ENV} & outputs.keys():
+            outputs[column] = unbatch(outputs[column])
+        return [{name: rows[i] for name, rows in outputs.items()} for i in range(len(turns))]
+
+    def _module_of(self, chunk: SingleAgentEpisode) -> Any:
+        return self._runner.module
+
+    def _note_env_step(self, live: Live) -> None:
+        """The chunk counts its own."""
+
+    def _mark_ended(self, episode: Any, summary: Summary) -> None:
+        episode.is_terminated = summary.ending is Ending.TERMINATED
+        episode.is_truncated = summary.ending is Ending.TRUNCATED
+
+    def _assemble(
+        self, live: Live, parts: dict[Agent, Any], length: int, summary: Summary | None = None
+    ) -> Any:
+        return parts.get(ONLY_AGENT)
+
+    def _log_metrics(self, chunks: list[Chunk], episodes: list[Any]) -> None:
+        summaries = [chunk.summary for chunk in chunks if chunk.summary is not None]
+        for summary in summaries:
+            self._runner._log_episode_metrics(summary.length, summary.total_reward, summary.seconds)
+        self._runner._increase_sampled_metrics(sum(len(c.steps) for c in chunks), len(summaries))
 
 
 def _remove_last_step(episode: SingleAgentEpisode) -> None:

@@ -2,8 +2,9 @@
 
 import math
 import random
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ import tree
 from ray.rllib.connectors.agent.obs_preproc import ObsPreprocessorConnector
 from ray.rllib.evaluation.metrics import RolloutMetrics
 from ray.rllib.policy.sample_batch import (
-    DEFAULT_POLICY_ID,
     MultiAgentBatch,
     SampleBatch,
     concat_samples,
@@ -21,9 +21,19 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces.space_utils import batch, unbatch
 from ray.rllib.utils.typing import ActionConnectorDataType, AgentConnectorDataType
 
-from external_env.core.records import Choice, Chooser, Chunk, End, Episode, Summary, Turn
+from external_env.core.records import (
+    Choice,
+    Chooser,
+    Chunk,
+    End,
+    Episode,
+    Event,
+    Exit,
+    Summary,
+    Turn,
+)
 from external_env.rllib._bridge import TRAINING_DISABLED, Bridge
-from external_env.rllib._policy_episode import AGENT, PolicyEpisode
+from external_env.rllib._policy_episode import PolicyEpisode, Track
 
 
 class PolicyBridge(Bridge):
@@ -37,34 +47,72 @@ class PolicyBridge(Bridge):
         self._untrained: deque[Summary] = deque(
             maxlen=self._config.metrics_num_episodes_for_smoothing
         )
-        self._relaxed_connectors: object = None
+        self._relaxed_connectors: weakref.WeakSet[Any] = weakref.WeakSet()
         # RLlib draws ids from the global generator, which the user's loop may reseed.
         self._ids = random.Random(random.getrandbits(64))
-
-    @property
-    def _policy(self) -> Any:
-        return self._worker.policy_map[DEFAULT_POLICY_ID]
 
     def sample(self) -> MultiAgentBatch:
         # Evaluation waits for late samples on this stack, and takes every sample for an episode.
         timeout_s = None if self._config.in_evaluation else self._config.sample_timeout_s
         chunks = self._next_chunks(self.default_quota(), timeout_s)
-        batches = [steps for steps in map(self._hand_over, chunks) if steps is not None]
-        if not batches:
-            return MultiAgentBatch({}, 0)
-        joined = concat_samples(batches)
-        joined.num_grad_updates = self._policy.num_grad_updates
-        return MultiAgentBatch({DEFAULT_POLICY_ID: joined}, joined.count)
+        by_policy: dict[str, list[SampleBatch]] = {}
+        for chunk in chunks:
+            for policy_id, steps in self._hand_over(chunk):
+                by_policy.setdefault(policy_id, []).append(steps)
+        joined = {policy_id: concat_samples(parts) for policy_id, parts in by_policy.items()}
+        for policy_id, steps in joined.items():
+            steps.num_grad_updates = self._worker.policy_map[policy_id].num_grad_updates
+        return MultiAgentBatch(joined, sum(chunk.length for chunk in chunks))
 
     def take_metrics(self) -> list[RolloutMetrics]:
         metrics, self._metrics = self._metrics, []
         return metrics
 
     def decide(self, turns: Sequence[Turn]) -> list[Choice]:
-        policy = self._policy
-        observed = [self._observe(turn) for turn in turns]
+        by_policy: dict[str, list[Turn]] = {}
+        for turn in turns:
+            by_policy.setdefault(self._observe(turn).policy_id, []).append(turn)
+        choices: dict[Turn, Choice] = {}
+        for policy_id, own in by_policy.items():
+            choices.update(zip(own, self._choose(policy_id, own), strict=True))
+        return [choices[turn] for turn in turns]
+
+    def conclude(self, exit_: Exit) -> None:
+        if exit_.completed is not None:
+            self._observe(exit_)
+
+    def confirm(self, events: Sequence[Event]) -> None:
+        episodes = [self._live[event.episode] for event in events]
+        for event, episode in zip(events, episodes, strict=True):
+            if isinstance(event, Exit):
+                self._reset_connectors(episode.tracks[event.agent])
+            episode.confirm(event, keep=self.keeps(event.episode))
+            if isinstance(event, End) and not (self.keeps(event.episode) and event.summary.length):
+                del self._live[event.episode]
+        for event, episode in zip(events, episodes, strict=True):
+            if not isinstance(event, End):
+                if event.completed is not None and event.completed.counts:
+                    self._call_back("on_episode_step", episode)
+            elif event.summary.length:
+                if not self.keeps(event.episode):
+                    self._untrained.append(event.summary)
+                self._call_back("on_episode_end", episode)
+
+    def retract(self, event: Turn | Exit) -> None:
+        # Later turns need nothing: a row is stored only once it is confirmed.
+        episode = self._live.get(event.episode)
+        if episode is None or isinstance(event, Exit) or event.completed is not None:
+            return
+        if track := episode.tracks.pop(event.agent, None):
+            self._reset_connectors(track)
+        if not (episode.tracks or episode.has_started):
+            del self._live[event.episode]
+
+    def _choose(self, policy_id: str, turns: list[Turn]) -> Iterator[Choice]:
+        policy = self._worker.policy_map[policy_id]
         episodes = [self._live[turn.episode] for turn in turns]
-        inputs = concat_samples([item.sample_batch for item in observed])
+        tracks = [episode.tracks[turn.agent] for turn, episode in zip(turns, episodes, strict=True)]
+        inputs = concat_samples([track.observed.sample_batch for track in tracks])
         if "state_in_0" in inputs:
             inputs[SampleBatch.SEQ_LENS] = np.ones(len(turns), np.int32)
         actions, states, fetches = policy.compute_actions_from_input_dict(
@@ -72,71 +120,41 @@ class PolicyBridge(Bridge):
         )
         actions = convert_to_numpy(actions)
         actions = unbatch(batch(actions) if isinstance(actions, list) else actions)
-        choices = []
-        for i, (turn, episode, item) in enumerate(zip(turns, episodes, observed, strict=True)):
+        for i, (turn, track) in enumerate(zip(turns, tracks, strict=True)):
             action, own = actions[i], tree.map_structure(lambda x, i=i: x[i], (states, fetches))
-            output = ActionConnectorDataType(episode.key, AGENT, item.raw_dict, (action, *own))
+            address = track.key, track.name, track.observed.raw_dict
+            output = ActionConnectorDataType(*address, (action, *own))
             for_env, state, extras = policy.action_connectors(output).output
             choice = turn.logged
             if choice is None:
                 choice = Choice(
-                    self.scale.to_env(for_env),
+                    self.scale(turn.agent).to_env(for_env),
                     Chooser.POLICY,
-                    self._true_logp(extras),
+                    self.scale(turn.agent).to_env_logp(self._true_logp(policy, extras)),
                     policy.num_grad_updates,
                 )
             else:
-                action = self._in_place_of(action, choice.action)
-                extras = self._rescored(extras, item.sample_batch, action, choice)
-            episode.proposed = ActionConnectorDataType(
-                episode.key, AGENT, item.raw_dict, (action, state, extras)
-            )
-            choices.append(choice)
-        return choices
+                action = self._in_place_of(action, turn.agent, choice.action)
+                extras = self._rescored(turn, policy, extras, action)
+            track.proposed = ActionConnectorDataType(*address, (action, state, extras))
+            yield choice
 
-    def conclude(self, end: End) -> None:
-        if end.completed is not None:
-            self._observe(end)
-
-    def confirm(self, events: Sequence[Turn | End]) -> None:
-        episodes = [self._live[event.episode] for event in events]
-        for event, episode in zip(events, episodes, strict=True):
-            episode.confirm(event, keep=self.keeps(event.episode))
-            if isinstance(event, End):
-                self._policy.agent_connectors.reset(episode.key)
-                if not (self.keeps(event.episode) and event.summary.length):
-                    del self._live[event.episode]
-        for event, episode in zip(events, episodes, strict=True):
-            if event.completed is not None:
-                self._call_back("on_episode_step", episode)
-            if isinstance(event, End) and event.summary.length:
-                if not self.keeps(event.episode):
-                    self._untrained.append(event.summary)
-                self._call_back("on_episode_end", episode)
-
-    def retract(self, event: Turn | End) -> None:
-        # Later turns need nothing: a row is stored only once it is confirmed.
-        if isinstance(event, Turn) and event.completed is None and event.episode in self._live:
-            self._policy.agent_connectors.reset(self._live.pop(event.episode).key)
-
-    def _observe(self, event: Turn | End) -> Any:
+    def _observe(self, event: Turn | Exit) -> Track:
         """Passes an observation, with the step that led to it, through the agent connectors."""
-        connectors = self._agent_connectors()
-        row: dict[str, Any] = {SampleBatch.ENV_ID: 0, SampleBatch.AGENT_INDEX: 0}
         if (step := event.completed) is None:
             assert isinstance(event, Turn)
-            episode = PolicyEpisode(self._worker, self._ids.getrandbits(62))
-            self._live[event.episode] = episode
-            connectors.reset(episode.key)  # A restored checkpoint brings old episodes' states.
-            self._call_back("on_episode_created", episode)
-            self._call_back("on_episode_start", episode)
+            track = self._join(event)
             observation, t, reward, info = event.observation, -1, 0.0, {}
         else:
-            episode = self._live[event.episode]
-            # Told only now, so that the connectors hear of no action that was not executed.
-            connectors.on_policy_output(episode.executed)
+            track = self._live[event.episode].tracks[event.agent]
             observation, t, reward, info = step.next_observation, step.index, step.reward, step.info
-        row |= {
+        connectors = self._agent_connectors(track)
+        if step is not None:
+            # Told only now, so that the connectors hear of no action that was not executed.
+            connectors.on_policy_output(track.executed)
+        row = {
+            SampleBatch.ENV_ID: 0,
+            SampleBatch.AGENT_INDEX: track.index,
             SampleBatch.T: t,
             SampleBatch.NEXT_OBS: observation,
             SampleBatch.REWARDS: reward,
@@ -144,21 +162,39 @@ class PolicyBridge(Bridge):
             SampleBatch.TERMINATEDS: step is not None and step.terminated,
             SampleBatch.TRUNCATEDS: step is not None and step.truncated,
         }
-        (processed,) = connectors([AgentConnectorDataType(episode.key, AGENT, row)])
-        episode.observed = processed.data.raw_dict
-        return processed.data
+        (processed,) = connectors([AgentConnectorDataType(track.key, track.name, row)])
+        track.observed = processed.data
+        return track
 
-    def _agent_connectors(self) -> Any:
-        connectors = self._policy.agent_connectors
-        if connectors is not self._relaxed_connectors:  # Restoring a policy replaces them.
+    def _join(self, turn: Turn) -> Track:
+        episode = self._live.get(turn.episode)
+        is_new = episode is None
+        if episode is None:
+            episode = self._live[turn.episode] = PolicyEpisode(self._worker, self._new_id())
+            self._call_back("on_episode_created", episode)
+        track = episode.join(turn.agent, episode.episode_id if is_new else self._new_id())
+        self._reset_connectors(track)  # A restored checkpoint brings old episodes' states.
+        if is_new:
+            self._call_back("on_episode_start", episode)
+        return track
+
+    def _new_id(self) -> int:
+        return self._ids.getrandbits(62)
+
+    def _reset_connectors(self, track: Track) -> None:
+        self._agent_connectors(track).reset(track.key)
+
+    def _agent_connectors(self, track: Track) -> Any:
+        connectors = self._worker.policy_map[track.policy_id].agent_connectors
+        if connectors not in self._relaxed_connectors:  # Restoring a policy replaces them.
             for connector in connectors[ObsPreprocessorConnector]:
                 _skip_bounds_check(connector._preprocessor)
-            self._relaxed_connectors = connectors
+            self._relaxed_connectors.add(connectors)
         return connectors
 
-    def _true_logp(self, extras: dict[str, Any]) -> float | None:
+    def _true_logp(self, policy: Any, extras: dict[str, Any]) -> float | None:
         """Epsilon-greedy and the noise explorations report a probability of 1 for everything."""
-        exploration = getattr(self._policy, "exploration", None)
+        exploration = getattr(policy, "exploration", None)
         is_true = (
             exploration is None
             or not self._config.explore
@@ -168,36 +204,29 @@ class PolicyBridge(Bridge):
         return float(logp) if is_true and logp is not None else None
 
     def _rescored(
-        self, extras: dict[str, Any], inputs: SampleBatch, action: Any, choice: Choice
+        self, turn: Turn, policy: Any, extras: dict[str, Any], action: Any
     ) -> dict[str, Any]:
         """Replaces the probability of the discarded sample with that of the logged action."""
         if not extras.keys() & {SampleBatch.ACTION_LOGP, SampleBatch.ACTION_PROB}:
             return extras
-        possible = self.scale.policy_could_choose(choice.action)
-        logp = np.float32(self._logp(inputs, action) if possible else -math.inf)
-        scores = {SampleBatch.ACTION_LOGP: logp, SampleBatch.ACTION_PROB: np.exp(logp)}
+        assert turn.logged is not None
+        scale, logp = self.scale(turn.agent), -math.inf
+        if (given := self._logp_for_learner(turn.logged)) is not None:
+            logp = given + scale.log_stretch
+        elif scale.policy_could_choose(turn.logged.action):
+            inputs = self._live[turn.episode].tracks[turn.agent].observed.sample_batch
+            logp = _logp(policy, inputs, action)
+        stored = np.float32(logp)
+        scores = {SampleBatch.ACTION_LOGP: stored, SampleBatch.ACTION_PROB: np.exp(stored)}
         return {name: scores.get(name, value) for name, value in extras.items()}
 
-    def _logp(self, inputs: SampleBatch, action: Any) -> float:
-        try:
-            logps = self._policy.compute_log_likelihoods(
-                batch([action]),
-                inputs[SampleBatch.OBS],
-                state_batches=[inputs[name] for name in inputs if name.startswith("state_in")],
-                prev_action_batch=inputs.get(SampleBatch.PREV_ACTIONS),
-                prev_reward_batch=inputs.get(SampleBatch.PREV_REWARDS),
-            )
-        except NotImplementedError:
-            return math.nan
-        return float(convert_to_numpy(logps)[0])
-
-    def _hand_over(self, chunk: Chunk) -> SampleBatch | None:
+    def _hand_over(self, chunk: Chunk) -> list[tuple[str, SampleBatch]]:
         episode = self._live[chunk.episode]
-        steps = episode.build(chunk.steps) if chunk.steps else None
+        batches = episode.build(chunk.by_agent())
         if chunk.summary is not None:
             del self._live[chunk.episode]
             self._metrics.append(self._with_untrained(episode.metrics()))
-        return steps
+        return batches
 
     def _with_untrained(self, metrics: RolloutMetrics) -> RolloutMetrics:
         """This stack counts every report as an episode, so untrained ones ride on a trained one."""
@@ -211,14 +240,15 @@ class PolicyBridge(Bridge):
         return metrics._replace(hist_data=metrics.hist_data | histories)
 
     def _call_back(self, name: str, episode: PolicyEpisode) -> None:
-        worker, policy = self._worker, self._policy
-        if hook := getattr(getattr(policy, "exploration", None), name, None):
-            hook(
-                policy=policy,
-                environment=worker.async_env,
-                episode=episode,
-                tf_sess=policy.get_session(),
-            )
+        worker = self._worker
+        for policy in worker.policy_map.cache.values():
+            if hook := getattr(getattr(policy, "exploration", None), name, None):
+                hook(
+                    policy=policy,
+                    environment=worker.async_env,
+                    episode=episode,
+                    tf_sess=policy.get_session(),
+                )
         getattr(worker.callbacks, name)(
             worker=worker,
             base_env=worker.async_env,
@@ -226,6 +256,20 @@ class PolicyBridge(Bridge):
             episode=episode,
             env_index=0,
         )
+
+
+def _logp(policy: Any, inputs: SampleBatch, action: Any) -> float:
+    try:
+        logps = policy.compute_log_likelihoods(
+            batch([action]),
+            inputs[SampleBatch.OBS],
+            state_batches=[inputs[name] for name in inputs if name.startswith("state_in")],
+            prev_action_batch=inputs.get(SampleBatch.PREV_ACTIONS),
+            prev_reward_batch=inputs.get(SampleBatch.PREV_REWARDS),
+        )
+    except NotImplementedError:
+        return math.nan
+    return float(convert_to_numpy(logps)[0])
 
 
 def _skip_bounds_check(preprocessor: Any) -> None:

@@ -1,14 +1,13 @@
-"""The runner for RLlib's new API stack."""
+"""The runner for one agent on RLlib's new API stack."""
 
 from typing import Any
 
 from gymnasium.vector.utils import batch_space
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.utils import make_callback
-from ray.rllib.core import DEFAULT_AGENT_ID, DEFAULT_MODULE_ID
 from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
-from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics import (
     EPISODE_LEN_MEAN,
     EPISODE_RETURN_MEAN,
@@ -16,27 +15,28 @@ from ray.rllib.utils.metrics import (
 )
 
 from external_env.core.batching import Quota, Unit
+from external_env.core.records import ONLY_AGENT
+from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError
+from external_env.multi_agent import ExternalMultiAgentEnv
 from external_env.rllib import _compat
-from external_env.rllib._bridge import TRAINING_DISABLED, Bridge, refuse_stepping_settings
+from external_env.rllib._bridge import TRAINING_DISABLED, refuse_stepping_settings
 from external_env.rllib._module_bridge import ModuleBridge
 
 _EPISODE_MEANS = (
     (EPISODE_LEN_MEAN,),
     (EPISODE_RETURN_MEAN,),
-    ("agent_episode_return_mean", DEFAULT_AGENT_ID),
-    ("module_episode_return_mean", DEFAULT_MODULE_ID),
+    ("agent_episode_return_mean",),
+    ("agent_episode_returns_mean",),
+    ("module_episode_return_mean",),
+    ("module_episode_returns_mean",),
     (TRAINING_DISABLED, EPISODE_LEN_MEAN),
     (TRAINING_DISABLED, EPISODE_RETURN_MEAN),
 )
 
 
-class ExternalEnvRunner(SingleAgentEnvRunner):
-    """Samples an ``ExternalEnv``: ``config.env_runners(env_runner_cls=ExternalEnvRunner)``.
-
-    The env is ``runner.env.unwrapped``. Its ``run()`` starts with the first ``sample()``, and it is
-    served only while ``sample()`` is running. ``stop()`` closes it.
-    """
+class Serving(EnvRunner):
+    """What our two runners for this stack override in RLlib's."""
 
     def __init__(self, *, config: Any, episode_horizon: int | None = None, **kwargs: Any) -> None:
         refuse_stepping_settings(config, episode_horizon)
@@ -64,8 +64,8 @@ class ExternalEnvRunner(SingleAgentEnvRunner):
             worker_index=self.worker_index or 0,
             num_workers=self.num_workers,
         )
-        self._bridge = ModuleBridge(self._create_env(context), self)
-        self.env, self.num_envs = _VectorView(self._bridge), 1
+        self._bridge, self.env = self._connect(self._create_env(context))
+        self.num_envs = 1
         make_callback(
             "on_environment_created",
             callbacks_objects=self._callbacks,
@@ -80,7 +80,7 @@ class ExternalEnvRunner(SingleAgentEnvRunner):
 
     def sample(
         self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **kwargs: Any
-    ) -> list[SingleAgentEpisode]:
+    ) -> list[Any]:
         """Serves the env until a batch is ready: as the config says, unless a size is given.
 
         ``force_reset`` has no effect, since only the env can start an episode. A remote runner
@@ -116,13 +116,14 @@ class ExternalEnvRunner(SingleAgentEnvRunner):
         if self._bridge is not None:
             self._bridge.env._close_for_runner()
 
-    def _sample(
-        self, *, explore: bool, random_actions: bool = False, **_: Any
-    ) -> list[SingleAgentEpisode]:
+    def _sample(self, *, explore: bool, random_actions: bool = False, **_: Any) -> list[Any]:
         assert self._bridge is not None
         episodes = self._bridge.sample(self._quota, explore, random_actions)
         self._lifetime_steps += sum(map(len, episodes)) * (self.config.num_env_runners or 1)
         return episodes
+
+    def _connect(self, env: object) -> tuple[ModuleBridge, "VectorView"]:
+        raise NotImplementedError
 
     def _create_env(self, context: EnvContext) -> object:
         env = self.config.env
@@ -136,15 +137,31 @@ class ExternalEnvRunner(SingleAgentEnvRunner):
         return create(context)
 
 
-class _VectorView:
+class ExternalEnvRunner(Serving, SingleAgentEnvRunner):
+    """Samples an ``ExternalEnv``: ``config.env_runners(env_runner_cls=ExternalEnvRunner)``.
+
+    The env is ``runner.env.unwrapped``. Its ``run()`` starts with the first ``sample()``, and it is
+    served only while ``sample()`` is running. ``stop()`` closes it.
+    """
+
+    def _connect(self, env: object) -> tuple[ModuleBridge, "VectorView"]:
+        if isinstance(env, ExternalMultiAgentEnv):
+            raise ConfigurationError(
+                f"{type(env).__name__} has many agents. Use ExternalMultiAgentEnvRunner."
+            )
+        bridge = ModuleBridge(env, self)
+        return bridge, VectorView(bridge.env, *bridge.agent_spaces()[ONLY_AGENT])
+
+
+class VectorView:
     """An ``ExternalEnv`` in the shape of the vector env whose spaces RLlib reads."""
 
     num_envs = 1
 
-    def __init__(self, bridge: Bridge) -> None:
-        self.unwrapped = bridge.env
-        self.envs = [bridge.env]
-        self.single_observation_space = bridge.env.observation_space
-        self.single_action_space = bridge.scale.policy_space
-        self.observation_space = batch_space(self.single_observation_space)
-        self.action_space = batch_space(self.single_action_space)
+    def __init__(self, env: ExternalEnv, observation_space: Any, action_space: Any) -> None:
+        self.unwrapped: Any = env
+        self.envs = [env]
+        self.single_observation_space = observation_space
+        self.single_action_space = action_space
+        self.observation_space = batch_space(observation_space)
+        self.action_space = batch_space(action_space)

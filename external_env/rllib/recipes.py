@@ -1,45 +1,96 @@
 """Tuned settings that learn CartPole in about 10,000 steps, and start other small tasks well."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from gymnasium import spaces
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from external_env.errors import ConfigurationError
 from external_env.rllib.dqn import DQNConfig
 from external_env.rllib.env_runner import ExternalEnvRunner
+from external_env.rllib.masking import MaskedRLModule, require_leading_mask
+from external_env.rllib.multi_agent_runner import ExternalMultiAgentEnvRunner
 from external_env.rllib.pg import PGConfig
 from external_env.rllib.rollout_worker import ExternalRolloutWorker
+from external_env.rllib.sac import SACConfig
+
+SHARED_POLICY = "shared"
+_CAN_MASK = ("pg", "ppo", "impala")
 
 
-def recipe(algo: str = "pg", *, stack: str = "new", seed: int | None = None) -> AlgorithmConfig:
+def recipe(
+    algo: str = "pg",
+    *,
+    stack: str = "new",
+    seed: int | None = None,
+    multi_agent: bool = False,
+    masked: bool = False,
+) -> AlgorithmConfig:
     """An ordinary RLlib config with our runner in it, local. Add ``.environment(...)``.
 
     Args:
-        algo: ``"pg"``, ``"dqn"`` or ``"ppo"``.
+        algo: ``"pg"``, ``"dqn"``, ``"ppo"``, ``"sac"``, ``"appo"`` or ``"impala"``.
         stack: RLlib's ``"new"`` or ``"old"`` API stack.
         seed: For the trainer. The env takes its own.
+        multi_agent: For an ``ExternalMultiAgentEnv``. All agents get the policy ``"shared"``.
+        masked: Never choose an action that is 0 in the observation's ``"action_mask"``.
     """
     if algo not in _RECIPES:
         raise ConfigurationError(f"There is no recipe for {algo!r}. Choose from {list(_RECIPES)}.")
     if stack not in ("new", "old"):
         raise ConfigurationError(f"stack is {stack!r}. Choose 'new' or 'old'.")
+    if masked and (stack == "old" or algo not in _CAN_MASK):
+        raise ConfigurationError(f"masked=True is for {list(_CAN_MASK)}, on the new stack.")
     config, network = _RECIPES[algo](stack)
     config.debugging(seed=seed).env_runners(num_env_runners=0)
+    config.fault_tolerance(delay_between_env_runner_restarts_s=1.0)
+    if multi_agent:
+        config.multi_agent(policies={SHARED_POLICY}, policy_mapping_fn=shared_policy)
     if stack == "old":
         return config.training(model=network).env_runners(env_runner_cls=ExternalRolloutWorker)
+    if masked:
+        config.rl_module(rl_module_spec=RLModuleSpec(MaskedRLModule, catalog_class=PPOCatalog))
+    flatten = functools.partial(_flatten, multi_agent=multi_agent, masked=masked)
     return config.rl_module(model_config=network).env_runners(
-        env_runner_cls=ExternalEnvRunner, env_to_module_connector=flatten_unless_box
+        env_runner_cls=ExternalMultiAgentEnvRunner if multi_agent else ExternalEnvRunner,
+        env_to_module_connector=flatten if multi_agent or masked else flatten_unless_box,
     )
+
+
+def shared_policy(*_: Any, **__: Any) -> str:
+    return SHARED_POLICY
 
 
 def flatten_unless_box(env: Any, all_spaces: Any = None, device: Any = None) -> list[Any]:
     """The new stack's networks take only a Box; the old stack flattens by itself."""
-    single = all_spaces["__env_single__"][0] if env is None else env.single_observation_space
-    return [] if isinstance(single, spaces.Box) else [FlattenObservations()]
+    return _flatten(env, all_spaces, multi_agent=False, masked=False)
+
+
+def _flatten(
+    env: Any, all_spaces: Any = None, device: Any = None, *, multi_agent: bool, masked: bool
+) -> list[Any]:
+    if env is None:
+        observations, actions = all_spaces["__env_single__"]
+    else:
+        observations, actions = env.single_observation_space, env.single_action_space
+    pairs = (
+        [(observations[a], actions[a]) for a in observations]
+        if multi_agent
+        else [(observations, actions)]
+    )
+    for pair in pairs if masked else ():
+        require_leading_mask(*pair)
+    if all(isinstance(space, spaces.Box) for space, _ in pairs):
+        return []
+    return [FlattenObservations(multi_agent=multi_agent)]
 
 
 def _on(stack: str, config: AlgorithmConfig) -> Any:
@@ -77,8 +128,44 @@ def _dqn(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
     return config, {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"}
 
 
+def _sac(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+    rates = {"actor": 1e-3, "critic": 3e-3, "entropy": 3e-3}
+    network = {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"}
+    config = _on(stack, SACConfig()).training(
+        initial_alpha=0.2, tau=0.02, num_steps_sampled_before_learning_starts=400
+    )
+    config.env_runners(rollout_fragment_length=2)
+    config.reporting(min_sample_timesteps_per_iteration=200, min_time_s_per_iteration=0)
+    if stack == "new":
+        config.training(
+            actor_lr=rates["actor"], critic_lr=rates["critic"], alpha_lr=rates["entropy"]
+        )
+        return config.training(train_batch_size_per_learner=64), network
+    config.training(
+        train_batch_size=64,
+        optimization_config={f"{name}_learning_rate": rate for name, rate in rates.items()},
+    )
+    return config.training(q_model_config=network, policy_model_config=network), {}
+
+
+def _with_vtrace(config_class: type, stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+    config = _on(stack, config_class()).training(
+        train_batch_size=200, lr=2e-3, vf_loss_coeff=0.05, entropy_coeff=0.005, grad_clip=40.0
+    )
+    if stack == "new":
+        config.training(train_batch_size_per_learner=200, timeout_s_sampler_manager=0.05)
+        # RLlib drops the fragments that an aggregator has no room for, as while it starts up.
+        config.learners(num_learners=0, max_requests_in_flight_per_aggregator_actor=100)
+    config.env_runners(rollout_fragment_length=50).resources(num_gpus=0)
+    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=1000)
+    return config, {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
+
+
 _RECIPES: dict[str, Callable[[str], tuple[AlgorithmConfig, dict[str, Any]]]] = {
     "pg": _pg,
     "dqn": _dqn,
     "ppo": _ppo,
+    "sac": _sac,
+    "appo": functools.partial(_with_vtrace, APPOConfig),
+    "impala": functools.partial(_with_vtrace, IMPALAConfig),
 }

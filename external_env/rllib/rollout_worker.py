@@ -8,18 +8,18 @@ from ray.rllib.env.base_env import BaseEnv
 from ray.rllib.evaluation.metrics import RolloutMetrics
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.offline.input_reader import InputReader
-from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, MultiAgentBatch
+from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError
 from external_env.rllib import _compat
-from external_env.rllib._bridge import refuse_stepping_settings
+from external_env.rllib._bridge import refuse_stepping_settings, spaces_by_policy
 from external_env.rllib._policy_bridge import PolicyBridge
 
 
 class ExternalRolloutWorker(RolloutWorker):
-    """Samples an ``ExternalEnv``. It takes ``RolloutWorker``'s arguments, and serves as
-    ``env_runner_cls``.
+    """Samples an ``ExternalEnv``, of one agent or many. It takes ``RolloutWorker``'s arguments,
+    and serves as ``env_runner_cls``.
 
     The env is ``worker.env``. Its ``run()`` starts with the first ``sample()``, and it is served
     only while ``sample()`` is running. ``stop()`` closes it.
@@ -55,8 +55,7 @@ class ExternalRolloutWorker(RolloutWorker):
             """The base class would build a stepping sampler round an env: it gets the spaces."""
             if needs_env:
                 self._bridge = bridge = PolicyBridge(env_creator(context), self)
-                own = bridge.env.observation_space, bridge.scale.policy_space
-                known_spaces[DEFAULT_POLICY_ID] = own
+                known_spaces.update(spaces_by_policy(config, bridge.agent_spaces()))
                 if validate_env is not None:
                     validate_env(bridge.env, context)
 
@@ -88,7 +87,7 @@ class ExternalRolloutWorker(RolloutWorker):
             return super().sample(**kwargs)
         # The base class reads on until it has a full batch, and would lose a last short one.
         batch = self.input_reader.next()
-        if batch.count:
+        if batch.policy_batches:
             self.callbacks.on_sample_end(worker=self, samples=batch)
             self.output_writer.write(batch)
             if self.config.compress_observations:

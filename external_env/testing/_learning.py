@@ -21,6 +21,7 @@ def assert_learns(
     algo: str = "pg",
     stack: str = "new",
     seed: int = 0,
+    multi_agent: bool = False,
     timeout_s: float = 600.0,
     configure: Callable[[Any], object] | None = None,
 ) -> int:
@@ -30,6 +31,7 @@ def assert_learns(
 
     Args:
         make: Gets the seed if it has a parameter ``seed``, and ``{}`` if it needs an env config.
+        multi_agent: Say so if ``make`` is a function that returns an ``ExternalMultiAgentEnv``.
         configure: Changes the recipe's config in place.
 
     Raises:
@@ -41,7 +43,9 @@ def assert_learns(
         def __new__(cls, context: Any) -> Any:
             return _loading.build_alone(make, seed + context.worker_index)
 
-    config = recipe(algo, stack=stack, seed=seed).environment(Creator)
+    config = recipe(
+        algo, stack=stack, seed=seed, multi_agent=multi_agent or _loading.is_multi_agent(make)
+    ).environment(Creator)
     if configure is not None:
         configure(config)
     goal, progress, means = Goal(max_steps, stop_return), Progress(), []

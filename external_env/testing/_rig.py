@@ -1,19 +1,25 @@
 """A real RLlib runner of either API stack round one env, with its samples as plain steps."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import tree
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.policy.sample_batch import convert_ma_batch_to_sample_batch
 
 import mock_envs
-from external_env.env import ExternalEnv
+from external_env.core.spaces import Spaces
+from external_env.env import ExternalEnv, desk_of
 from external_env.errors import ConfigurationError, ServingFinished
-from external_env.rllib import ExternalEnvRunner, ExternalRolloutWorker, PGConfig
+from external_env.multi_agent import ExternalMultiAgentEnv
+from external_env.rllib import (
+    ExternalEnvRunner,
+    ExternalMultiAgentEnvRunner,
+    ExternalRolloutWorker,
+    PGConfig,
+)
 from external_env.rllib._bridge import ACTION_LOGGED, BEHAVIOR_LOGP
 
 _POLICIES = {
@@ -43,13 +49,15 @@ class SampledStep:
     """The chooser's own log-probability; ``None`` if unknown."""
     action_logp: float | None
     """The policy's log-probability; ``None`` if it gives none."""
+    agent: Any = None
+    """``None`` unless the env has many. ``t`` counts this agent's steps."""
 
 
 class Rig:
     """Samples an env with a mock policy. It needs no running Ray. Use it in a ``with`` block.
 
     Args:
-        env: The rig closes it.
+        env: The rig closes it. Each listed agent gets a policy of its own, named after it.
         stack: ``"new"`` or ``"old"``.
         policy: ``"random"``, ``"scripted"`` or ``"bad"`` from ``mock_envs``, or a class of yours.
         configure: Changes the ``AlgorithmConfig`` in place, before the runner is built.
@@ -73,16 +81,25 @@ class Rig:
         policy_class = _POLICIES[policy][stack] if isinstance(policy, str) else policy
         config = mock_config(stack, policy_class).debugging(seed=seed)
         config.env_runners(batch_mode=batch_mode, rollout_fragment_length=fragment_length)
+        is_multi_agent = isinstance(env, ExternalMultiAgentEnv) and env._is_initialised()
+        if is_multi_agent:
+            _give_policies(config, desk_of(env).spaces)
         if configure is not None:
             configure(config)
         self.env = env
-        self.runner = (ExternalEnvRunner if stack == "new" else ExternalRolloutWorker)(
+        self._agents: dict[tuple[int, int], Any] = {}
+        runner_class: Any = ExternalMultiAgentEnvRunner if is_multi_agent else ExternalEnvRunner
+        if stack == "old":
+            runner_class = ExternalRolloutWorker
+            if is_multi_agent:
+                config.policy_mapping_fn = _noting(config.policy_mapping_fn, self._agents)
+        self.runner = runner_class(
             config=config, env_creator=lambda _: env, default_policy_class=policy_class
         )
 
     def sample(self) -> list[SampledStep]:
         """One batch. Raises what the runner's ``sample()`` raises."""
-        return sampled_steps(self.runner.sample())
+        return sampled_steps(self.runner.sample(), self._agents)
 
     def sample_all(self) -> list[list[SampledStep]]:
         """Every batch, of an env whose ``run()`` returns or that gets closed."""
@@ -110,18 +127,38 @@ def mock_config(stack: str, policy_class: type) -> AlgorithmConfig:
     return config.experimental(_disable_preprocessor_api=True, _disable_action_flattening=True)
 
 
-def sampled_steps(sample: Any) -> list[SampledStep]:
+def _give_policies(config: AlgorithmConfig, spaces: Spaces) -> None:
+    config.multi_agent(
+        policies={f"of_{key}" for key in spaces.pairs},
+        policy_mapping_fn=lambda agent, *_, **__: f"of_{spaces.key(agent)}",
+    )
+
+
+def _noting(map_to_policy: Callable[..., str], agents: dict[tuple[int, int], Any]) -> Any:
+    """The old stack's batches hold only a number for each agent."""
+
+    def note_and_map(agent: Any, episode: Any, **more: Any) -> str:
+        if episode is not None:
+            agents[episode.episode_id, episode.agent_index(agent)] = agent
+        return map_to_policy(agent, episode, **more)
+
+    return note_and_map
+
+
+def sampled_steps(sample: Any, agents: Mapping[Any, Any] | None = None) -> list[SampledStep]:
     """Reads what a runner of either stack returns, RLlib's own runners included."""
-    if isinstance(sample, list):
-        return [step for episode in sample for step in _steps_of_episode(episode)]
-    return list(_steps_of_batch(convert_ma_batch_to_sample_batch(sample))) if sample.count else []
+    if not isinstance(sample, list):
+        batches = sample.as_multi_agent().policy_batches.values()
+        return [step for batch in batches for step in _steps_of_batch(batch, agents or {})]
+    chunks = [c for e in sample for c in getattr(e, "agent_episodes", {None: e}).values()]
+    return [step for chunk in chunks for step in _steps_of_episode(chunk)]
 
 
 def _steps_of_episode(episode: Any) -> Iterator[SampledStep]:
     for i in range(len(episode)):
         is_last = i == len(episode) - 1
         yield SampledStep(
-            episode.id_,
+            episode.multi_agent_episode_id or episode.id_,
             episode.t_started + i,
             episode.get_observations(i),
             episode.get_actions(i),
@@ -131,10 +168,11 @@ def _steps_of_episode(episode: Any) -> Iterator[SampledStep]:
             is_last and bool(episode.is_truncated),
             episode.get_infos(i + 1),
             *_choice({name: column[i] for name, column in episode.extra_model_outputs.items()}),
+            episode.agent_id,
         )
 
 
-def _steps_of_batch(batch: Any) -> Iterator[SampledStep]:
+def _steps_of_batch(batch: Any, agents: Mapping[Any, Any]) -> Iterator[SampledStep]:
     columns = {name: batch[name] for name in batch if name not in ("infos", "seq_lens")}
     for i in range(batch.count):
         row = tree.map_structure(lambda column, i=i: column[i], columns)
@@ -149,6 +187,7 @@ def _steps_of_batch(batch: Any) -> Iterator[SampledStep]:
             bool(row["truncateds"]),
             batch["infos"][i],
             *_choice(row),
+            agents.get((row["eps_id"], row.get("agent_index"))),
         )
 
 

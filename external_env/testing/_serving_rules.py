@@ -14,14 +14,21 @@ import external_env
 from external_env import errors
 from external_env.core import values
 from external_env.core.broker import describe
+from external_env.core.spaces import Spaces
+from external_env.env import desk_of
 from external_env.rllib._action_scale import ActionScale
 from external_env.testing._report import Result, failed, passed
 from external_env.testing._rig import SampledStep
 from external_env.testing._timeline import Entry, show, trace
-from external_env.testing._told import ToldStep, addressed
+from external_env.testing._told import ToldStep, addressed, by_agent
 from external_env.testing._trial import FRAGMENT_LENGTH, Trial
 
-_ORDER_ERRORS = errors.UnknownEpisode, errors.DuplicateEpisode, errors.EpisodeBusy
+_ORDER_ERRORS = (
+    errors.UnknownEpisode,
+    errors.DuplicateEpisode,
+    errors.EpisodeBusy,
+    errors.UnknownAgent,
+)
 
 
 def judge(trial: Trial) -> Iterator[Result]:
@@ -92,7 +99,8 @@ def _returns(trial: Trial) -> Iterator[Result]:
                 "returns-valid",
                 "one finite number, and a dict or None",
                 describe(entry.error),
-                "A division by zero or a missing reading, or the arguments are in the wrong order.",
+                "A division by zero or a missing reading, the arguments are in the wrong order, or "
+                "a late reward has missed the reward_window.",
                 trace([entry]),
             )
             break
@@ -114,38 +122,44 @@ def _returns(trial: Trial) -> Iterator[Result]:
 def _spaces(trial: Trial) -> Iterator[Result]:
     assert trial.env is not None
     entries = trial.timeline.entries
-    observed = [
-        (entry, observation)
-        for entry in entries
-        if entry.name not in ("start_episode", "log_returns")
-        for _, observation, _ in addressed(entry)
-    ]
-    logged = [(e, e.arguments["action"]) for e in entries if e.name == "log_action"]
-    yield from _in_space("observation", trial.env.observation_space, observed)
-    yield from _in_space("action", trial.env.action_space, logged)
+    observed, logged = [], []
+    for entry in entries:
+        if entry.name not in ("start_episode", "log_returns"):
+            for _, observation, action in addressed(entry):
+                observed.append((entry, observation))
+                logged += [(entry, action)] * (entry.name == "log_action")
+    spaces = desk_of(trial.env).spaces
+    yield from _in_space("observation", spaces, observed)
+    yield from _in_space("action", spaces, logged)
 
 
-def _in_space(what: str, space: Any, passed_values: list[tuple[Entry, Any]]) -> Iterator[Result]:
-    rule, read = f"{what}s-in-space", values.reader(space, what)
-    for entry, value in passed_values:
+def _in_space(what: str, spaces: Spaces, given: list[tuple[Entry, Any]]) -> Iterator[Result]:
+    rule = f"{what}s-in-space"
+    refusal = errors.InvalidAction if what == "action" else errors.InvalidObservation
+    own = {key: getattr(pair, what) for key, pair in spaces.pairs.items()}
+    readers = {key: values.reader(space, what) for key, space in own.items()}
+    for entry, passed_value in given:
         problems: list[str] = []
-        try:
-            read(value, problems)
-        except values.Mismatch as mismatch:
-            problems.append(str(mismatch))
-        if what == "action" and isinstance(entry.error, errors.InvalidAction):
+        key = next(iter(own))
+        for agent, value in by_agent(entry, passed_value).items():
+            if spaces.key(agent) in own and not problems:
+                try:
+                    readers[key := spaces.key(agent)](value, problems)
+                except values.Mismatch as mismatch:
+                    problems.append(str(mismatch))
+        if isinstance(entry.error, refusal):
             problems.append(str(entry.error))
         if problems:
             yield failed(
                 rule,
-                f"an {what} in {values.brief(space)}",
+                f"an {what} in {values.brief(own[key])}",
                 problems[0],
                 f"The declared {what}_space is too narrow or has another shape, or the two spaces "
                 "are swapped: action_space comes first.",
                 trace([entry]),
             )
             return
-    if passed_values:
+    if given:
         yield passed(rule)
 
 
@@ -178,7 +192,8 @@ def _batches(trial: Trial) -> Iterator[Result]:
 
 
 def _is_whole(batch: list[SampledStep]) -> bool:
-    episodes = [list(steps) for _, steps in itertools.groupby(batch, lambda step: step.episode)]
+    grouped = itertools.groupby(batch, lambda step: (step.episode, step.agent))
+    episodes = [list(steps) for _, steps in grouped]
     return all(
         [step.t for step in steps] == list(range(len(steps)))
         and (steps[-1].terminated or steps[-1].truncated)
@@ -229,26 +244,36 @@ def _logs(trial: Trial) -> Iterator[Result]:
 
 def _strays(trial: Trial) -> Iterator[SampledStep]:
     """Sampled steps that the loop did not report, or not as often."""
-    env = trial.env
-    assert env is not None
-    read_observation = values.reader(env.observation_space, "observation")
-    read_action = values.reader(env.action_space, "action")
-    scale = ActionScale(env.action_space, normalize=True)
+    assert trial.env is not None
+    spaces = desk_of(trial.env).spaces
+    tools = {
+        key: (
+            values.reader(pair.observation, "observation"),
+            values.reader(pair.action, "action"),
+            ActionScale(pair.action, normalize=True),
+        )
+        for key, pair in spaces.pairs.items()
+    }
 
-    def key_of_told(step: ToldStep) -> bytes:
+    def key_of_told(agent: Any, step: ToldStep) -> bytes:
+        read_observation, read_action, scale = tools[spaces.key(agent)]
         action = scale.to_policy(read_action(step.action, [])) if step.is_logged else ()
         observations = [read_observation(o, []) for o in (step.observation, step.next_observation)]
-        return _key(observations, action)
+        return _key(agent, observations, action)
 
     rewards: dict[bytes, list[np.float32 | None]] = defaultdict(list)
     for episode in trial.told:
         # Which step a reward from another thread lands on depends on timing that we cannot see.
         in_order = len({entry.thread for step in episode.steps for entry in step.entries}) == 1
         for step in episode.complete_steps if episode.is_trained_on else ():
-            rewards[key_of_told(step)].append(np.float32(step.reward) if in_order else None)
+            rewards[key_of_told(episode.agent, step)].append(
+                np.float32(step.reward) if in_order else None
+            )
     for sampled in itertools.chain(*trial.batches):
         action = sampled.action if sampled.logged else ()
-        candidates = rewards[_key([sampled.observation, sampled.next_observation], action)]
+        candidates = rewards[
+            _key(sampled.agent, [sampled.observation, sampled.next_observation], action)
+        ]
         matches = [r for r in (np.float32(sampled.reward), None) if r in candidates]
         if matches:
             candidates.remove(matches[0])
@@ -256,8 +281,10 @@ def _strays(trial: Trial) -> Iterator[SampledStep]:
             yield sampled
 
 
-def _key(*nests: Any) -> bytes:
-    return b"".join(np.asarray(leaf, np.float32).tobytes() for leaf in tree.flatten(nests))
+def _key(agent: Any, *nests: Any) -> bytes:
+    return str(agent).encode() + b"".join(
+        np.asarray(leaf, np.float32).tobytes() for leaf in tree.flatten(nests)
+    )
 
 
 def _runner_at_fault(trial: Trial) -> str:

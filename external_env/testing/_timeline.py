@@ -13,9 +13,12 @@ import numpy as np
 
 from external_env.core.values import brief
 from external_env.errors import EnvClosed
+from external_env.multi_agent import ExternalMultiAgentEnv
 
 # A loop may well tidy up its open episodes after close(), but not go on for ever.
 _CALLS_TOLERATED_AFTER_CLOSE = 10_000
+
+_NAMED = ("step", "multiagent_done_dict", "truncated_dict")
 
 _signature = functools.cache(inspect.signature)
 _order = itertools.count()
@@ -31,12 +34,13 @@ class Entry:
     error: BaseException | None = None
     thread: int = field(default_factory=threading.get_ident)
     order: int = field(default_factory=_order.__next__)
+    has_many_agents: bool = False
 
     def __str__(self) -> str:
         shown = [
-            f"{name}={show(value)}" if isinstance(value, bool) else show(value)
+            f"{name}={show(value)}" if isinstance(value, bool) or name in _NAMED else show(value)
             for name, value in self.arguments.items()
-            if value is not None and name != "info"
+            if value is not None and name not in ("info", "info_dict")
         ]
         call = f"{self.name}({', '.join(shown)})"
         if self.error is not None:
@@ -90,6 +94,7 @@ class Timeline:
         self._stop_if_halted()
         _, *arguments = _signature(method).bind(*args, **kwargs).arguments.items()
         entry = Entry(method.__name__, {name: _copy(value) for name, value in arguments})
+        entry.has_many_agents = isinstance(args[0], ExternalMultiAgentEnv)
         if len(self.entries) < 2 * self._max_calls:  # Bounded, whatever the loop does.
             self.entries.append(entry)
         if self.is_full:

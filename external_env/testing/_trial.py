@@ -9,6 +9,7 @@ from typing import Any
 from external_env.core.tap import watcher_of_new_envs
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError, ServingFinished
+from external_env.multi_agent import ExternalMultiAgentEnv
 from external_env.testing._rig import Rig, SampledStep
 from external_env.testing._timeline import Entry, Timeline
 from external_env.testing._told import ToldEpisode, told_episodes
@@ -78,7 +79,13 @@ def _set_up(trial: Trial, build: Callable[[], Any]) -> Rig | None:
         return None
     (env,) = built
     try:
-        rig = Rig(env, trial.stack, batch_mode=trial.batch_mode, fragment_length=FRAGMENT_LENGTH)
+        rig = Rig(
+            env,
+            trial.stack,
+            batch_mode=trial.batch_mode,
+            fragment_length=FRAGMENT_LENGTH,
+            configure=lambda config: config.multi_agent(count_steps_by="agent_steps"),
+        )
         if env._ExternalEnv__watcher is not trial.timeline:
             raise ConfigurationError("The env was built before the factory was called.")
     except ConfigurationError as error:
@@ -103,7 +110,10 @@ def _sample(trial: Trial, rig: Rig, enough: threading.Event) -> None:
 
 def _watch_overridden_log_action(env: Any, trial: Trial) -> None:
     override, timeline = env.log_action, trial.timeline
-    if getattr(override, "__func__", None) is ExternalEnv.log_action:
+    if getattr(override, "__func__", None) in (
+        ExternalEnv.log_action,
+        ExternalMultiAgentEnv.log_action,
+    ):
         return
 
     def log_action(*args: Any, **kwargs: Any) -> Any:

@@ -1,14 +1,32 @@
+import pytest
+
 from external_env.core.batching import Batcher, Quota, Unit
-from external_env.core.records import Choice, Chooser, Ending, Episode, Step, Summary
+from external_env.core.records import (
+    Choice,
+    Chooser,
+    End,
+    Ending,
+    Episode,
+    Exit,
+    Step,
+    Summary,
+    Turn,
+)
 
 A, B, C = (Episode(name, True) for name in "abc")
 
 
+def add(batcher, episode, index, agent=None, counts=True):
+    step = Step(episode, index, 0, Choice(0, Chooser.POLICY), 1.0, {}, 0, None, agent, counts)
+    batcher.add(Turn(episode, agent, 0, step, (step,)))
+
+
 def feed(batcher, episode, indices, ending=None):
     for index in indices:
-        batcher.add(Step(episode, index, None, Choice(0, Chooser.POLICY), 1.0, {}, None))
+        add(batcher, episode, index)
     if ending:
-        batcher.end(episode, Summary(0, 0.0, 0.0, ending))
+        batcher.add(Exit(episode, None, None, (), ending))
+        batcher.add(End(episode, Summary(1, 0.0, 0.0, ending)))
 
 
 def take(batcher, amount, unit):
@@ -68,3 +86,19 @@ def test_an_episode_abandoned_after_its_steps_have_gone_is_reported_once():
     assert most(batcher, Unit.EPISODES) == 0
     assert take(batcher, 1, Unit.STEPS) == [("a", [], True)]
     assert take(batcher, 1, Unit.STEPS) == []
+
+
+@pytest.mark.parametrize(("by_agent", "sizes"), [(False, [4, 2]), (True, [2, 2, 2])])
+def test_agents_that_act_together_are_one_step_unless_each_counts(by_agent, sizes):
+    batcher = Batcher(counts_agent_steps=by_agent)
+    for index in range(3):
+        add(batcher, A, index, "x", counts=False)
+        add(batcher, A, index, "y")
+    batcher.add(Exit(A, "x", None, (), Ending.TRUNCATED))
+    batcher.add(End(A, Summary(3, 0.0, 0.0, Ending.TRUNCATED)))
+    assert most(batcher, Unit.STEPS_IN_WHOLE_EPISODES) == (6 if by_agent else 3)
+    chunks = [batcher.take(Quota(2, Unit.STEPS))[0] for _ in sizes]
+    assert [len(chunk.steps) for chunk in chunks] == sizes
+    assert sum(chunk.length for chunk in chunks) == 3
+    last = chunks[-1].by_agent()
+    assert (last["x"][-1].truncated, last["y"][-1].truncated) == (True, False)

@@ -7,7 +7,7 @@ import pytest
 
 import external_env as ee
 from external_env.core.batching import Quota, Unit
-from external_env.core.records import Choice, Chooser, End, Ending
+from external_env.core.records import Choice, Chooser, End, Ending, Exit, Turn
 from external_env.core.sampler import Sampler
 from external_env.core.tap import watcher_of_new_envs
 from tests.helpers import (
@@ -37,8 +37,8 @@ class Echo:
         self._before_deciding()
         return [t.logged or Choice(int(t.observation[0]), Chooser.POLICY) for t in turns]
 
-    def conclude(self, end):
-        self._note("conclude", [end])
+    def conclude(self, exit_):
+        self._note("conclude", [exit_])
 
     def confirm(self, events):
         self._note("confirm", events)
@@ -50,7 +50,8 @@ class Echo:
         return episode.training_enabled
 
     def _note(self, what, events):
-        names = [f"end {e.episode.id}" if isinstance(e, End) else e.episode.id for e in events]
+        kinds = {Turn: "", Exit: "exit ", End: "end "}
+        names = [kinds[type(event)] + event.episode.id for event in events]
         self.told.append(f"{what} {', '.join(names)}".strip())
 
 
@@ -149,7 +150,7 @@ def test_only_requests_that_wait_side_by_side_share_a_forward_pass(in_thread):
     assert chunk.steps[0].choice.chooser is Chooser.CALLER
     assert echo.told == [
         *("decide a, b, c", "confirm a, b, c", "decide d", "confirm d", "decide e", "confirm e"),
-        *("conclude end d", "confirm end d"),
+        *("conclude exit d", "confirm exit d, end d"),
     ]
 
 

@@ -80,15 +80,16 @@ def regressions(findings):
 
 @pytest.mark.slow
 def test_the_same_ray_has_no_finding_and_its_report_can_stand_for_it(run, findings, tmp_path, home):
-    result = run("gate", "--candidate", sys.executable, *only(*CHECKS, "checkpoint/old/pg"))
+    result = run("gate", "--candidate", sys.executable, *only(*CHECKS, "checkpoint/new/pg"))
     assert (result.returncode, findings()) == (0, {}), result.stdout + result.stderr
     assert "no regression" in (tmp_path / "gate-report/report.md").read_text()
+    assert "failed" not in result.stdout
     assert list(home.iterdir()) == []
 
     saved = "--baseline", "gate-report/report.json"
-    assert run("gate", *saved, "--candidate", "current", *only("checkpoint/old/pg")).returncode == 0
+    assert run("gate", *saved, "--candidate", "current", *only("checkpoint/new/pg")).returncode == 0
     stored = json.loads((tmp_path / "gate-report/report.json").read_text())
-    assert stored["candidate"]["results"]["checkpoint/old/pg"]["detail"].startswith("saved on Ray")
+    assert stored["candidate"]["results"]["checkpoint/new/pg"]["detail"].startswith("saved on Ray")
 
 
 @pytest.mark.slow
@@ -132,7 +133,7 @@ def test_shifted_rewards_lost_weights_and_slow_sampling_are_each_named(run, plan
             + around(
                 "TorchPolicyV2",
                 "compute_actions_from_input_dict",
-                "return [call() for _ in range(8)][0]",
+                "return [call() for _ in range(5)][0]",
             ),
         }
     )
@@ -214,6 +215,7 @@ def test_your_own_tests_may_fail_in_any_way(run, planted, findings, tmp_path):
         "vanishes": "passed -> not run",
     }
     assert "5 regressions" in result.stdout
+    assert "fails on both pytest/test_mine.py::test_always_fails" in result.stdout
     assert "pytest/*::test_mended is allowed, but was not found" in result.stdout
 
     command = shlex.split(findings()["pytest/test_mine.py::test_breaks"]["reproduce"])

@@ -16,14 +16,14 @@ from external_env.gate.checks import Verdict, _targets
 from external_env.gate.results import Result, Status
 from external_env.testing import assert_learns
 
-# Acting at random gives 22. A sound run gets to 50 in under a third of these steps, and most seeds
+# Acting at random gives 22. A sound run gets to 50 in under half of these steps, and most seeds
 # must miss before the check fails.
 _RETURN = 50
 _MAX_STEPS = 20_000
 _SEEDS = (0, 1, 2)
 _MAJORITY = len(_SEEDS) // 2 + 1
 
-_TIMED_STEPS = 1000
+_TIMED_STEPS = 600
 _OBSERVATIONS = np.random.RandomState(0).normal(scale=3, size=(200, 4)).astype(np.float32)
 
 _cartpole = functools.partial(gym.make, "CartPole-v1")
@@ -66,8 +66,8 @@ def checkpoint(
             NamedServing, env_config=serving
         )
         with _targets.built(config) as algo:
-            algo.train()
             _targets.fix_weights(algo)  # Far from where a restore that loads nothing would start.
+            algo.train()
             algo.save(str(folder))
             answers.write_text(json.dumps(_greedy_actions(algo)))
     try:

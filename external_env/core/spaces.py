@@ -1,0 +1,80 @@
+"""Which agents an env has, and each one's spaces."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from external_env.core.play import EVERYONE
+from external_env.core.records import ONLY_AGENT, Agent
+from external_env.core.values import brief
+from external_env.errors import ConfigurationError
+
+
+class Pair(NamedTuple):
+    action: gym.Space[Any]
+    observation: gym.Space[Any]
+
+
+@dataclass(frozen=True)
+class Spaces:
+    pairs: Mapping[Agent, Pair]
+    """By agent. ``ONLY_AGENT`` stands for the one agent, or for any agent that may come."""
+    is_multi_agent: bool
+
+    @classmethod
+    def single(cls, action: Any, observation: Any) -> "Spaces":
+        return cls({ONLY_AGENT: Pair(action, observation)}, is_multi_agent=False)
+
+    @classmethod
+    def multi(cls, action: Any, observation: Any, agents: Iterable[Any] | None) -> "Spaces":
+        """Each of the two is one space for all, or a dict by agent."""
+        listed = None if agents is None else list(agents)
+        are_dicts = all(isinstance(each, gym.spaces.Dict) for each in (action, observation))
+        # RLlib's own multi-agent envs declare their spaces so.
+        if are_dicts and set(action) == set(observation) == set(listed or action):
+            action, observation = dict(action), dict(observation)
+        by_agent = [each for each in (action, observation) if isinstance(each, dict)]
+        if listed is None and not by_agent:
+            return cls({ONLY_AGENT: Pair(action, observation)}, is_multi_agent=True)
+        listed = list(by_agent[0]) if listed is None else listed
+        if not listed or not all(map(is_agent_id, listed)) or isinstance(agents, str):
+            raise ConfigurationError(
+                f"The agents are {brief(agents or listed)}. Name them by strings or integers."
+            )
+        for each in by_agent:
+            if set(each) != set(listed):
+                raise ConfigurationError(
+                    f"There are spaces for {brief(list(each))}, but the agents are {brief(listed)}."
+                )
+        pairs = {
+            plain_id(agent): Pair(
+                *(s[agent] if isinstance(s, dict) else s for s in (action, observation))
+            )
+            for agent in listed
+        }
+        return cls(pairs, is_multi_agent=True)
+
+    @property
+    def takes_any_agent(self) -> bool:
+        return self.is_multi_agent and ONLY_AGENT in self.pairs
+
+    def key(self, agent: Agent) -> Agent:
+        """Where in ``pairs`` this agent's spaces are."""
+        return agent if agent in self.pairs else ONLY_AGENT
+
+
+def is_agent_id(value: Any) -> bool:
+    return isinstance(value, str | int | np.integer) and value != EVERYONE
+
+
+def plain_id(value: Any) -> Agent:
+    return (
+        str(value)
+        if type(value) is np.str_
+        else int(value)
+        if isinstance(value, np.integer)
+        else value
+    )

@@ -25,7 +25,8 @@ class _Worker:
     def hello(self, framework: str) -> None:
         needed = ["torch", "ray.rllib"]
         if framework == "tf2":
-            needed += ["tensorflow", "tf_keras", "tensorflow_probability"]
+            # First, or RLlib turns eager execution off, and it cannot be turned on again.
+            needed = ["tensorflow", "tf_keras", "tensorflow_probability", *needed]
         for name in needed:
             try:
                 importlib.import_module(name)

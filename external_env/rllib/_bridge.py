@@ -151,30 +151,6 @@ def refuse_stepping_settings(config: Any, episode_horizon: int | None) -> None:
         )
 
 
-def spaces_by_policy(config: Any, by_agent: dict[Agent, tuple[Any, Any]]) -> dict[str, Any]:
-    """For the policies that declare none: the spaces of the agents that they act for."""
-    first = next(iter(by_agent.values()))
-    if all(pair == first for pair in by_agent.values()):
-        return dict.fromkeys(config.policies, first)
-    found: dict[str, Any] = {}
-    if isinstance(config.policies, dict) and all(map(_declares_spaces, config.policies.values())):
-        return found
-    old_stack = {} if config.enable_env_runner_and_connector_v2 else {"worker": None}
-    for agent, pair in by_agent.items():
-        policy = config.policy_mapping_fn(agent, None, **old_stack)
-        if found.setdefault(policy, pair) != pair:
-            raise ConfigurationError(
-                f"Agent {agent!r} is mapped to the policy {policy!r}, like an agent with other "
-                "spaces. Give it a policy of its own, in multi_agent(policies=..., "
-                "policy_mapping_fn=...)."
-            )
-    return found
-
-
-def _declares_spaces(spec: Any) -> bool:
-    return (spec[1] if isinstance(spec, tuple | list) else spec.observation_space) is not None
-
-
 def unknown_policy(agent: Agent, policy: Any, known: Iterable[str]) -> ConfigurationError:
     return ConfigurationError(
         f"policy_mapping_fn maps agent {agent!r} to {policy!r}, but the policies are {list(known)}."

@@ -9,7 +9,6 @@ from external_env.core.records import ONLY_AGENT
 from external_env.errors import ConfigurationError
 from external_env.rllib import _compat
 from external_env.rllib._agents_bridge import AgentsBridge
-from external_env.rllib._bridge import spaces_by_policy
 from external_env.rllib._module_bridge import ModuleBridge
 from external_env.rllib.env_runner import Serving, VectorView
 
@@ -32,14 +31,6 @@ class ExternalMultiAgentEnvRunner(Serving, MultiAgentEnvRunner):
         if self._bridge is not None and self._bridge.spaces.takes_any_agent:
             _compat.admit_any_agent(self._env_to_module)
             _compat.admit_any_agent(self._module_to_env)
-
-    def get_spaces(self) -> dict[str, Any]:
-        if self._bridge is None:
-            return dict(self.spaces)
-        own = self.env.single_observation_space, self.env.single_action_space
-        connected = self._env_to_module.observation_space, self._env_to_module.action_space
-        by_agent = {agent: (connected[0][agent], connected[1][agent]) for agent in own[0]}
-        return {"__env__": own, "__env_single__": own} | spaces_by_policy(self.config, by_agent)
 
     def _connect(self, env: object) -> tuple[ModuleBridge, VectorView]:
         bridge = AgentsBridge(env, self)

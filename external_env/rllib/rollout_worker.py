@@ -13,7 +13,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError
 from external_env.rllib import _compat
-from external_env.rllib._bridge import refuse_stepping_settings, spaces_by_policy
+from external_env.rllib._bridge import refuse_stepping_settings
 from external_env.rllib._policy_bridge import PolicyBridge
 
 
@@ -55,7 +55,7 @@ class ExternalRolloutWorker(RolloutWorker):
             """The base class would build a stepping sampler round an env: it gets the spaces."""
             if needs_env:
                 self._bridge = bridge = PolicyBridge(env_creator(context), self)
-                known_spaces.update(spaces_by_policy(config, bridge.agent_spaces()))
+                known_spaces.update(_spaces_by_policy(config, bridge.agent_spaces()))
                 if validate_env is not None:
                     validate_env(bridge.env, context)
 
@@ -93,6 +93,29 @@ class ExternalRolloutWorker(RolloutWorker):
             if self.config.compress_observations:
                 batch.compress(bulk=self.config.compress_observations == "bulk")
         return batch
+
+
+def _spaces_by_policy(config: Any, by_agent: dict[Any, tuple[Any, Any]]) -> dict[str, Any]:
+    """For the policies that declare none: the spaces of the agents that they act for."""
+    first = next(iter(by_agent.values()))
+    if all(pair == first for pair in by_agent.values()):
+        return dict.fromkeys(config.policies, first)
+    found: dict[str, Any] = {}
+    if isinstance(config.policies, dict) and all(map(_declares_spaces, config.policies.values())):
+        return found
+    for agent, pair in by_agent.items():
+        policy = config.policy_mapping_fn(agent, None, worker=None)
+        if found.setdefault(policy, pair) != pair:
+            raise ConfigurationError(
+                f"Agent {agent!r} is mapped to the policy {policy!r}, like an agent with other "
+                "spaces. Give it a policy of its own, in multi_agent(policies=..., "
+                "policy_mapping_fn=...)."
+            )
+    return found
+
+
+def _declares_spaces(spec: Any) -> bool:
+    return (spec[1] if isinstance(spec, tuple | list) else spec.observation_space) is not None
 
 
 class _Reader(InputReader):

@@ -196,3 +196,18 @@ def test_a_given_cluster_is_used_and_left_running(run, private_ray):
     address = ray.get_runtime_context().gcs_address
     assert run("train", "--max-steps", 1, "--ray-address", address, **access).returncode == 0
     assert len(ray._private.state.jobs()) == jobs + 1
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_runners_feed_an_aggregator(run):
+    options = "--algo impala --runners 1 --aggregators 1 --max-steps 2000 --json"
+    result = run("train", *options.split())
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["steps"] >= 2000
+
+
+def test_aggregators_need_an_algorithm_that_has_them(run):
+    assert_one_line(
+        run("train", "--aggregators", "1"), "--aggregators is for --algo appo or impala"
+    )

@@ -9,10 +9,12 @@ import pytest
 from gymnasium import spaces
 
 from external_env import ExternalEnvWarning, InvalidObservation, InvalidReward, UnknownEpisode
+from external_env.rllib import recipe
 from external_env.rllib._action_scale import ActionScale
 from external_env.testing._rig import Rig, sampled_steps
 from mock_envs import MockEnv
 from serving_adapters import PartOffPolicyServing, SimpleServing
+from tests.games import Aim
 from tests.helpers import Script, all_steps, passive_env, play, transitions
 
 
@@ -247,3 +249,26 @@ def test_the_same_seed_gives_the_same_data(make_rig):
         return [(*step.observation, *step.action, step.reward, step.logged) for step in steps]
 
     assert data(1) == data(1) != data(2)
+
+
+@pytest.mark.parametrize("uses_vtrace", [True, False])
+def test_v_trace_gets_the_choosers_own_probability_where_it_is_known(make_rig, uses_vtrace):
+    def script(env):
+        episode = env.start_episode()
+        env.log_action(episode, [0], 0, action_logp=-0.5)
+        env.log_action(episode, [0], 0)
+        env.end_episode(episode, [0])
+
+    env = Script(script, spaces.Discrete(2))
+    rig = make_rig(env, policy="scripted", configure=lambda c: setattr(c, "vtrace", uses_vtrace))
+    own = np.log(0.01)
+    logps = [step.action_logp for step in all_steps(rig)]
+    assert logps == pytest.approx([-0.5 if uses_vtrace else own, own])
+
+
+def test_behavior_logp_is_a_density_on_the_envs_scale_whoever_chose(build_algo, api_stack):
+    creator = type("Creator", (), {"__new__": lambda *_: SimpleServing(Aim(), seed=0)})
+    config = recipe("ppo", stack=api_stack).environment(creator)
+    algo = build_algo(config.training(train_batch_size=4, minibatch_size=4))
+    steps = sampled_steps(algo.env_runner.sample())
+    assert [s.action_logp - s.behavior_logp for s in steps] == pytest.approx([np.log(5)] * 4)

@@ -1,0 +1,100 @@
+"""Small learning tests, each beside a control that lacks the feature and must fail."""
+
+import functools
+
+import gymnasium as gym
+import pytest
+
+from external_env import ServingFailed
+from external_env.rllib import recipe
+from external_env.testing import assert_learns
+from serving_adapters import MultiAgentServing, PartOffPolicyServing
+from tests import games
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("private_ray")]
+
+
+@pytest.fixture
+def learns(learning_seed):
+    def attempt(make, **options):
+        try:
+            steps = assert_learns(make, seed=learning_seed, **options)
+        except AssertionError as miss:
+            print(miss)
+            return False
+        print(f"seed {learning_seed}: {steps} steps")
+        return True
+
+    return attempt
+
+
+def quickly(config, **model):
+    config.training(train_batch_size=100, lr=0.02, gamma=config.gamma if model else 0.0)
+    model = {"fcnet_hiddens": [64]} | model
+    if config.enable_env_runner_and_connector_v2:
+        return config.rl_module(model_config=model)
+    return config.training(model=model)
+
+
+@pytest.mark.parametrize("game", [games.SimultaneousCues, games.CuesInTurns])
+@pytest.mark.parametrize("apart", [True, False], ids=["own policies", "control"])
+def test_two_players_need_a_policy_each(learns, api_stack, game, apart):
+    def configure(config):
+        quickly(config)
+        if apart:
+            config.multi_agent(
+                policies={"copier", "flipper"}, policy_mapping_fn=lambda a, *_, **__: a
+            )
+
+    def make(seed) -> MultiAgentServing:
+        return MultiAgentServing(game(), seed=seed)
+
+    assert (
+        learns(make, stop_return=6, max_steps=2000, stack=api_stack, configure=configure) == apart
+    )
+
+
+@pytest.mark.parametrize("use_lstm", [True, False], ids=["lstm", "control"])
+def test_recall_needs_memory(learns, api_stack, use_lstm):
+    configure = functools.partial(quickly, use_lstm=use_lstm, lstm_cell_size=16, max_seq_len=3)
+    options = {"stop_return": 0.8, "max_steps": 4000, "stack": api_stack, "configure": configure}
+    assert learns(games.Recall, **options) == use_lstm
+
+
+@pytest.mark.parametrize("uses_step", [True, False], ids=["step", "control"])
+def test_late_scores_need_their_step(learns, api_stack, uses_step):
+    def make(seed):
+        return games.LateScores(seed, uses_step)
+
+    options = {"stop_return": 5, "max_steps": 2500, "stack": api_stack, "configure": quickly}
+    assert learns(make, **options) == uses_step
+
+
+@pytest.mark.parametrize("algo_name", ["pg", "ppo", "impala"])
+def test_a_masked_action_is_never_served(build_algo, learning_seed, algo_name):
+    creator = type("Creator", (), {"__new__": lambda *_: games.MaskedArms(learning_seed)})
+    config = recipe(algo_name, seed=learning_seed, masked=True).environment(creator)
+    algo = build_algo(config.training(lr=0.005))
+    returns = [algo.train()["env_runners"]["episode_return_mean"] for _ in range(3)]
+    assert returns[-1] > 1.8
+
+
+def test_without_masking_a_masked_action_is_served(build_algo):
+    creator = type("Creator", (), {"__new__": lambda *_: games.MaskedArms(0)})
+    with pytest.raises(ServingFailed, match="a masked action was served"):
+        build_algo(recipe("pg", seed=0).environment(creator)).train()
+
+
+@pytest.mark.parametrize(("stack", "sees"), [("new", True), ("old", True), ("new", False)])
+def test_sac_learns_to_aim_with_a_fifth_of_its_actions_logged(learns, stack, sees):
+    """The logged shots alone cost 0.6. Blind, the best is -2.2."""
+
+    def make(seed):
+        env = gym.wrappers.TransformObservation(games.Aim(), lambda target: target * sees, None)
+        return PartOffPolicyServing(env, 0.2, seed=seed)
+
+    def configure(config):
+        config.training(num_steps_sampled_before_learning_starts=100)
+
+    options = {"stop_return": -1.7, "max_steps": 1000, "configure": configure}
+    assert learns(make, algo="sac", stack=stack, **options) == sees

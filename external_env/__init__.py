@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from external_env.errors import (
     ActionTimeout,
+    BadRequest,
+    CannotExport,
     ConfigurationError,
     DuplicateEpisode,
     EnvClosed,
@@ -21,10 +23,12 @@ from external_env.errors import (
     InvalidObservation,
     InvalidReward,
     PolicyFailed,
+    ServerUnreachable,
     ServingFailed,
     ServingFinished,
     StepGone,
     TooManyEpisodes,
+    Unauthorized,
     UnknownAgent,
     UnknownEpisode,
 )
@@ -32,9 +36,15 @@ from external_env.errors import (
 if TYPE_CHECKING:
     from external_env.env import ExternalEnv
     from external_env.multi_agent import ExternalMultiAgentEnv
+    from external_env.net.async_client import AsyncPolicyClient
+    from external_env.net.client import PolicyClient
+    from external_env.net.server import PolicyServer
 
 __all__ = [
     "ActionTimeout",
+    "AsyncPolicyClient",
+    "BadRequest",
+    "CannotExport",
     "ConfigurationError",
     "DuplicateEpisode",
     "EnvClosed",
@@ -49,17 +59,27 @@ __all__ = [
     "InvalidInfo",
     "InvalidObservation",
     "InvalidReward",
+    "PolicyClient",
     "PolicyFailed",
+    "PolicyServer",
+    "ServerUnreachable",
     "ServingFailed",
     "ServingFinished",
     "StepGone",
     "TooManyEpisodes",
+    "Unauthorized",
     "UnknownAgent",
     "UnknownEpisode",
 ]
 
 
-_HOMES = {"ExternalEnv": "env", "ExternalMultiAgentEnv": "multi_agent"}
+_HOMES = {
+    "ExternalEnv": "env",
+    "ExternalMultiAgentEnv": "multi_agent",
+    "AsyncPolicyClient": "net.async_client",
+    "PolicyClient": "net.client",
+    "PolicyServer": "net.server",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,14 +4,14 @@ import numbers
 import threading
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import Any, NoReturn, SupportsFloat, TypeVar
+from typing import Any, NoReturn, SupportsFloat, TypeVar, cast
 
 from gymnasium import Space
 
 from external_env.core.broker import Broker
-from external_env.core.desk import Desk, by_episode
+from external_env.core.desk import Desk
 from external_env.core.episodes import Episodes
-from external_env.core.records import ONLY_AGENT
+from external_env.core.runner import Runner
 from external_env.core.spaces import Spaces
 from external_env.core.tap import tapped, watcher_of_new_envs
 from external_env.errors import ConfigurationError, ExternalEnvWarning
@@ -38,6 +38,8 @@ class ExternalEnv:
         episode_timeout_s: How long an episode may go without a call before it is truncated.
         reward_window: How many of each episode's last steps are held back from the learner, so
             that ``log_returns(..., step=n)`` can still reach them.
+        max_policy_lag: Above 0, the env is served while the learner trains too, until so many
+            batches are waiting for it. The data then depends on timing.
         max_backlog: How many calls may be queued for the trainer before ``log_action`` and
             ``end_episode`` wait for it.
     """
@@ -54,12 +56,14 @@ class ExternalEnv:
         action_timeout_s: float | None = None,
         episode_timeout_s: float | None = None,
         reward_window: int = 0,
+        max_policy_lag: int = 0,
         max_backlog: int = 10_000,
     ) -> None:
         if max_concurrent is not None:
             _require_count("max_concurrent", max_concurrent)
         _require_count("max_backlog", max_backlog)
         _require_count("reward_window", reward_window, least=0)
+        _require_count("max_policy_lag", max_policy_lag, least=0)
         self.action_space = action_space
         self.observation_space = observation_space
         self.__broker = Broker(
@@ -67,6 +71,7 @@ class ExternalEnv:
                 max_concurrent, _seconds("episode_timeout_s", episode_timeout_s), reward_window
             ),
             max_backlog=max_backlog,
+            max_policy_lag=max_policy_lag,
             action_timeout_s=_seconds("action_timeout_s", action_timeout_s),
         )
         self.__desk = Desk(self.__broker, self._declare_spaces(), strict=strict)
@@ -87,7 +92,7 @@ class ExternalEnv:
 
         With ``training_enabled=False`` the episode is served and reported, but not trained on.
         """
-        return self.__desk.start(episode_id, training_enabled)
+        return self.__desk.start_episode(episode_id, training_enabled)
 
     @tapped
     def get_action(self, episode_id: Hashable, observation: Any) -> Any:
@@ -96,14 +101,12 @@ class ExternalEnv:
         Blocks until a runner is sampling. After ``ActionTimeout`` or ``PolicyFailed`` the episode
         is as it was before the call.
         """
-        actions = self.__desk.ask("get_action", [(episode_id, {ONLY_AGENT: observation})])
-        return actions[episode_id][ONLY_AGENT]
+        return self.__desk.get_action(episode_id, observation)
 
     @tapped
     def get_actions(self, observations: Mapping[_Id, Any]) -> dict[_Id, Any]:
         """``get_action`` for several episodes, by id, in one forward pass. All succeed or none."""
-        observed = [(i, {ONLY_AGENT: each}) for i, each in by_episode(observations)]
-        return {i: own[ONLY_AGENT] for i, own in self.__desk.ask("get_actions", observed).items()}
+        return self.__desk.get_actions(observations)
 
     @tapped
     def log_action(
@@ -118,9 +121,7 @@ class ExternalEnv:
 
         ``action_logp`` is the log of the probability, or density, with which you chose it.
         """
-        self.__desk.log(
-            episode_id, {ONLY_AGENT: observation}, {ONLY_AGENT: action}, {ONLY_AGENT: action_logp}
-        )
+        self.__desk.log_action(episode_id, observation, action, action_logp)
 
     @tapped
     def log_returns(
@@ -136,7 +137,7 @@ class ExternalEnv:
         With ``step=n`` both go to the episode's n-th action instead, counted from 0. That raises
         ``StepGone`` if the step has left the ``reward_window``.
         """
-        self.__desk.reward(episode_id, {ONLY_AGENT: reward}, {ONLY_AGENT: info}, {}, step)
+        self.__desk.log_returns(episode_id, reward, info, step)
 
     @tapped
     def end_episode(
@@ -147,7 +148,7 @@ class ExternalEnv:
         Pass ``truncated=True`` if it was cut off, by a time limit say, and could have gone on:
         the learner then bootstraps from this observation.
         """
-        self.__desk.end(episode_id, {ONLY_AGENT: observation}, truncated)
+        self.__desk.end_episode(episode_id, observation, truncated)
 
     @tapped
     def close(self) -> None:
@@ -169,6 +170,13 @@ class ExternalEnv:
             f"A {type(self).__name__} cannot be pickled or copied. Build it inside the env "
             "creator: register_env(name, lambda ctx: MyEnv(...))."
         )
+
+    def _meet_runner(self, runner: Runner) -> None:
+        """Called when a runner has built this env, long before it samples."""
+
+    def _patience_s(self) -> float | None:
+        """How long a remote runner may keep the trainer waiting for this env's steps."""
+        return None
 
     def _attach_sampler(self) -> Broker:
         """For the one runner that samples this env: starts ``run()``, if it is overridden."""
@@ -199,6 +207,16 @@ def desk_of(env: ExternalEnv) -> Desk:
     """For the rest of the package."""
     desk: Desk = vars(env)["_ExternalEnv__desk"]
     return desk
+
+
+def has_many_agents(env: object) -> bool:
+    is_ready = isinstance(env, ExternalEnv) and env._is_initialised()
+    return is_ready and desk_of(cast(ExternalEnv, env)).spaces.is_multi_agent
+
+
+def broker_of(env: ExternalEnv) -> Broker:
+    broker: Broker = vars(env)["_ExternalEnv__broker"]
+    return broker
 
 
 def _require_count(name: str, value: Any, least: int = 1) -> None:

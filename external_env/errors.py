@@ -92,6 +92,12 @@ class InvalidInfo(InvalidCall):
     code = "invalid_info"
 
 
+class BadRequest(InvalidCall):
+    """The server cannot read a message, or it is past one of the server's limits."""
+
+    code = "bad_request"
+
+
 # The fault of whoever set things up.
 
 
@@ -99,6 +105,18 @@ class ConfigurationError(ExternalEnvError, ValueError):
     """An env or a runner was given settings that cannot work."""
 
     code = "configuration"
+
+
+class Unauthorized(ConfigurationError):
+    """The server needs a token, and this is not it."""
+
+    code = "unauthorized"
+
+
+class CannotExport(ConfigurationError):
+    """The server's policy cannot run in a client. Use ``inference_mode="remote"``."""
+
+    code = "cannot_export"
 
 
 # The trainer's fault.
@@ -123,6 +141,15 @@ class ServingFailed(ExternalEnvError, RuntimeError):
     """``run()`` raised; ``__cause__`` is its exception."""
 
     code = "serving_failed"
+
+
+# The network's fault.
+
+
+class ServerUnreachable(ExternalEnvError, ConnectionError):
+    """No server answered within ``retry_timeout_s``. The episodes of the call have ended."""
+
+    code = "server_unreachable"
 
 
 # Nobody's fault: one side has stopped, and the other is told so.

@@ -1,29 +1,15 @@
 """The calls, for episodes with many agents."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, SupportsFloat
 
 from gymnasium import Space
 
-from external_env.core import values
-from external_env.core.desk import by_episode
-from external_env.core.intake import Call
-from external_env.core.records import Ending
 from external_env.core.spaces import Spaces
 from external_env.core.tap import tapped
 from external_env.env import ExternalEnv, desk_of
-from external_env.errors import (
-    InvalidAction,
-    InvalidCall,
-    InvalidInfo,
-    InvalidObservation,
-    InvalidReward,
-)
 
-_Id = TypeVar("_Id", bound=Hashable)
 _SpaceOrSpaces = Space[Any] | dict[Any, Space[Any]]
-# RLlib's key for the part of an info that concerns every agent.
-_COMMON = "__common__"
 
 
 class ExternalMultiAgentEnv(ExternalEnv):
@@ -61,18 +47,8 @@ class ExternalMultiAgentEnv(ExternalEnv):
         An agent that has finished gets none. If it has only just finished, this is its last
         observation.
         """
-        observed = [(episode_id, _observations(Call("get_action", episode_id), observation_dict))]
-        return desk_of(self).ask("get_action", observed)[episode_id]
-
-    @tapped
-    def get_actions(
-        self, observations: Mapping[_Id, Mapping[Any, Any]]
-    ) -> dict[_Id, dict[Any, Any]]:
-        """``get_action`` for several episodes, by id, in one forward pass. All succeed or none."""
-        observed = [
-            (i, _observations(Call("get_actions", i), each)) for i, each in by_episode(observations)
-        ]
-        return desk_of(self).ask("get_actions", observed)
+        actions: dict[Any, Any] = desk_of(self).get_action(episode_id, observation_dict)
+        return actions
 
     @tapped
     def log_action(  # type: ignore[override]
@@ -84,13 +60,7 @@ class ExternalMultiAgentEnv(ExternalEnv):
         action_logp: Mapping[Any, float | None] | None = None,
     ) -> None:
         """Records the actions of the agents that you chose for. Others may use ``get_action``."""
-        call = Call("log_action", episode_id)
-        desk_of(self).log(
-            episode_id,
-            _observations(call, observation_dict),
-            _by_agent(call, "action_dict", action_dict, InvalidAction),
-            _if_given(call, "action_logp", action_logp, InvalidAction),
-        )
+        desk_of(self).log_action(episode_id, observation_dict, action_dict, action_logp)
 
     @tapped
     def log_returns(  # type: ignore[override]
@@ -109,17 +79,8 @@ class ExternalMultiAgentEnv(ExternalEnv):
         ``truncated_dict`` is truncated, whether it is done or not. ``"__all__"`` stands for the
         other agents. The episode itself stays open until ``end_episode``.
         """
-        call = Call("log_returns", episode_id)
-        done = _if_given(call, "multiagent_done_dict", multiagent_done_dict, InvalidCall)
-        truncated = _if_given(call, "truncated_dict", truncated_dict, InvalidCall)
-        endings = {agent: Ending.TERMINATED for agent in done if done[agent]}
-        endings |= {agent: Ending.TRUNCATED for agent in truncated if truncated[agent]}
-        infos = _if_given(call, "info_dict", info_dict, InvalidInfo)
-        rewards = _by_agent(call, "reward_dict", reward_dict, InvalidReward)
-        if _COMMON in infos:
-            agents = {**rewards, **infos}.keys() - {_COMMON}
-            infos = {agent: _with_common(infos.get(agent), infos[_COMMON]) for agent in agents}
-        desk_of(self).reward(episode_id, rewards, infos, endings, step)
+        flags = multiagent_done_dict, truncated_dict
+        desk_of(self).log_returns(episode_id, reward_dict, info_dict, step, *flags)
 
     @tapped
     def end_episode(
@@ -129,31 +90,7 @@ class ExternalMultiAgentEnv(ExternalEnv):
 
         For an agent without one, its observation before is repeated.
         """
-        call = Call("end_episode", episode_id)
-        desk_of(self).end(episode_id, _observations(call, observation_dict), truncated)
+        desk_of(self).end_episode(episode_id, observation_dict, truncated)
 
     def _declare_spaces(self) -> Spaces:
         return self.__spaces
-
-
-def _observations(call: Call, value: Any) -> Mapping[Any, Any]:
-    return _by_agent(call, "observation_dict", value, InvalidObservation)
-
-
-def _with_common(info: Any, common: Any) -> Any:
-    is_sound = info is None or isinstance(info, Mapping)  # Any other is refused later.
-    return {**(info or {}), _COMMON: common} if is_sound else info
-
-
-def _if_given(call: Call, name: str, value: Any, error: type[InvalidCall]) -> Mapping[Any, Any]:
-    is_absent = value is None or (isinstance(value, str) and not value)
-    return {} if is_absent else _by_agent(call, name, value, error)
-
-
-def _by_agent(call: Call, name: str, value: Any, error: type[InvalidCall]) -> Mapping[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise error(
-            f"{call}: {name} is {values.brief(value)}, but this env has many agents. The episode "
-            "is unchanged; pass a dict by agent id."
-        )
-    return value

@@ -105,16 +105,16 @@ class Recall(_Task):
 
 
 class LateScores(_Task):
-    """Six cues to repeat, which are all scored after one more, idle step. Chance gives 3."""
+    """Six numbers to call odd or even, all scored after one more, idle step. Chance gives 3."""
 
     def __init__(self, seed, uses_step):
-        super().__init__(BIT, gym.spaces.Discrete(3), seed, reward_window=6)
+        super().__init__(BIT, gym.spaces.Discrete(17), seed, reward_window=6)
         self._uses_step = uses_step
 
     def play(self):
         episode = self.start_episode()
-        scores = [self.get_action(episode, cue) == cue for cue in self.rng.integers(2, size=6)]
-        self.get_action(episode, 2)
+        scores = [self.get_action(episode, n) == n % 2 for n in self.rng.integers(16, size=6)]
+        self.get_action(episode, 16)
         for step in self.rng.permutation(6):
             self.log_returns(episode, scores[step], step=step if self._uses_step else None)
         self.end_episode(episode, 0)

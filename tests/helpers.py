@@ -8,6 +8,7 @@ import psutil
 from gymnasium import spaces
 
 from external_env import ExternalEnv
+from external_env.env import broker_of
 
 NUMBER = spaces.Box(-np.inf, np.inf, (1,), np.float32)
 # Long enough for a busy machine; a passing test never waits this long.
@@ -70,10 +71,6 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.001)
-
-
-def broker_of(env):
-    return env._ExternalEnv__broker
 
 
 def wait_until_queued(env, count):

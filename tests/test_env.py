@@ -33,7 +33,11 @@ def test_error_codes_are_stable():
     classes = {name: getattr(ee, name) for name in ee.__all__}
     assert {name: cls.code for name, cls in classes.items() if hasattr(cls, "code")} == {
         "ActionTimeout": "action_timeout",
+        "BadRequest": "bad_request",
+        "CannotExport": "cannot_export",
         "ConfigurationError": "configuration",
+        "ServerUnreachable": "server_unreachable",
+        "Unauthorized": "unauthorized",
         "DuplicateEpisode": "duplicate_episode",
         "EnvClosed": "env_closed",
         "EpisodeBusy": "episode_busy",

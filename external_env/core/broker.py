@@ -9,7 +9,8 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import cast
 
 from external_env.core.episodes import Episodes
 from external_env.core.intake import Call
@@ -29,15 +30,18 @@ from external_env.errors import (
 class Request:
     """Turns for which one caller is waiting. Only the broker sets the outcome."""
 
-    __slots__ = ("call", "outcome", "settled", "turns")
+    __slots__ = ("call", "on_settled", "outcome", "turns")
 
-    def __init__(self, call: Call, turns: list[Turn]) -> None:
+    def __init__(self, call: Call, turns: list[Turn], on_settled: Callable[[], object]) -> None:
         self.call = call
         self.turns = turns
+        self.on_settled = on_settled
         self.outcome: Sequence[Choice] | BaseException | None = None
-        # A bare lock, released with the outcome, is the cheapest way to wake just one thread.
-        self.settled = threading.Lock()
-        self.settled.acquire()
+
+    def result(self) -> Iterable[tuple[Turn, Choice]]:
+        if isinstance(self.outcome, BaseException):
+            raise self.outcome
+        return zip(self.turns, self.outcome or (), strict=True)
 
 
 Notice = tuple[Event, ...]
@@ -53,17 +57,21 @@ class Broker:
         *,
         max_backlog: int,
         action_timeout_s: float | None,
+        max_policy_lag: int = 0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.clock = clock
+        self.max_policy_lag = max_policy_lag
+        self.slows_callers = True
+        """Off where the callers share a thread: they must look at ``has_room`` themselves."""
         self._episodes = episodes
         self._max_backlog = max_backlog
-        self._action_timeout_s = action_timeout_s
+        self.action_timeout_s = action_timeout_s
         self._queue: deque[Request | Notice] = deque()
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._has_room = threading.Condition(self._lock)
-        self._attached = False
+        self.is_sampled = self._is_nudged = False
         self._thread: threading.Thread | None = None
         self._closed_because: str | None = None
         self._failure: BaseException | None = None
@@ -71,6 +79,19 @@ class Broker:
     @property
     def is_closed(self) -> bool:
         return self._closed_because is not None
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._queue) < self._max_backlog or self.is_closed
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
+
+    @property
+    def open_episodes(self) -> Collection[Hashable]:
+        """To count, and to look ids up in."""
+        return cast(Collection[Hashable], self._episodes)
 
     # The callers' side.
 
@@ -87,24 +108,34 @@ class Broker:
 
     def ask(self, observed: Sequence[tuple[Call, Observations]]) -> Iterable[tuple[Turn, Choice]]:
         """Blocks until the policy has chosen. If it raises, the episodes are as they were."""
+        # A bare lock, released with the outcome, is the cheapest way to wake just one thread.
+        settled = threading.Lock()
+        settled.acquire()
+        request = self.submit(observed, settled.release)
+        try:
+            settled.acquire(timeout=self.action_timeout_s or -1)
+        finally:  # Also on KeyboardInterrupt, which must not leave the episodes busy.
+            if request.outcome is None:
+                self.time_out(request)
+        return request.result()
+
+    def submit(
+        self, observed: Sequence[tuple[Call, Observations]], on_settled: Callable[[], object]
+    ) -> Request:
+        """``ask`` without the wait. ``on_settled`` is called once, under our lock."""
         call = observed[0][0]
         with self._lock:
             self._admit(call)
             exits, turns = self._episodes.ask(observed)
             self._notify(exits)
-            if not turns:
-                return ()
-            request = Request(call, turns)
-            self._queue.append(request)
-            self._has_work.notify()
-        try:
-            request.settled.acquire(timeout=self._action_timeout_s or -1)
-        finally:  # Also on KeyboardInterrupt, which must not leave the episodes busy.
-            if request.outcome is None:
-                self._time_out(request)
-        if isinstance(request.outcome, BaseException):
-            raise request.outcome
-        return zip(turns, request.outcome or (), strict=True)
+            request = Request(call, turns, on_settled)
+            if turns:
+                self._queue.append(request)
+                self._has_work.notify()
+            else:
+                request.outcome = ()
+                on_settled()
+            return request
 
     def log(self, call: Call, observations: Observations, choices: Mapping[Agent, Choice]) -> None:
         """Blocks only while the backlog is full."""
@@ -125,6 +156,11 @@ class Broker:
             self._notify(events)
             return events
 
+    def abandon(self, call: Call, how: str) -> None:
+        """Ends the episode as a time-out would, if it is open."""
+        with self._lock:
+            self._notify(self._episodes.abandon(call, how, self.clock()))
+
     def close(self, patience_s: float) -> bool:
         """Wakes every waiter. Returns False if ``run()`` is still going after ``patience_s``."""
         self._shut("the env was closed")
@@ -139,12 +175,12 @@ class Broker:
     def attach(self, run: Callable[[], object] | None, name: str) -> None:
         """Claims the env for one sampler, and starts ``run`` on a thread of its own."""
         with self._lock:
-            if self._attached:
+            if self.is_sampled:
                 raise ConfigurationError(
                     f"This {name} is already sampled by another runner. "
                     "Have the env creator build a new one on each call."
                 )
-            self._attached = True
+            self.is_sampled = True
             if run is not None and not self.is_closed:
                 self._thread = threading.Thread(
                     target=self._serve, args=(run,), name=f"external-env: {name}", daemon=True
@@ -152,7 +188,7 @@ class Broker:
                 self._thread.start()
 
     def peek(self, deadline: float | None) -> list[Request] | Notice | None:
-        """Waits for the oldest item; ``None`` once the deadline has passed.
+        """Waits for the oldest item; ``None`` once the deadline has passed, or after a ``nudge``.
 
         Requests that follow one another come together, for one forward pass. With the queue empty
         for good, raises ``ServingFailed`` or ``ServingFinished``.
@@ -160,7 +196,8 @@ class Broker:
         with self._lock:
             while True:
                 now = self._expire()
-                if deadline is not None and now >= deadline:
+                if self._is_nudged or (deadline is not None and now >= deadline):
+                    self._is_nudged = False
                     return None
                 if self._queue:
                     return self._head()
@@ -168,6 +205,12 @@ class Broker:
                     raise self._why_no_more()
                 alarms = [t for t in (deadline, self._episodes.next_expiry()) if t is not None]
                 self._has_work.wait(min(alarms) - now if alarms else None)
+
+    def nudge(self, is_nudged: bool = True) -> None:
+        """From any thread: gets the sampler out of ``peek``, now or when it next comes."""
+        with self._lock:
+            self._is_nudged = is_nudged
+            self._has_work.notify()
 
     def pop(self, notice: Notice) -> None:
         """Settles the notice that ``peek`` gave."""
@@ -211,9 +254,9 @@ class Broker:
             self._has_work.notify_all()
             self._has_room.notify_all()
 
-    def _time_out(self, request: Request) -> None:
+    def time_out(self, request: Request) -> None:
         error = ActionTimeout(
-            f"{request.call}: no action within action_timeout_s={self._action_timeout_s}; the "
+            f"{request.call}: no action within action_timeout_s={self.action_timeout_s}; the "
             "trainer is busy or not sampling. The episode is unchanged; ask again, or act "
             "yourself and call log_action()."
         )
@@ -229,18 +272,15 @@ class Broker:
 
     def _admit_when_room(self, call: Call) -> float:
         now = self._admit(call)
-        if self._may_enqueue():
+        if self.has_room or not self.slows_callers:
             return now
         episode = self._episodes.hold(call)  # Raises at once for a call that could never succeed.
         try:
-            self._has_room.wait_for(self._may_enqueue)
+            self._has_room.wait_for(lambda: self.has_room)
         finally:
             self._episodes.release(episode, self.clock())
             self._has_room.notify()  # This call may yet fail, and leave its place to the next.
         return self._admit(call)
-
-    def _may_enqueue(self) -> bool:
-        return len(self._queue) < self._max_backlog or self.is_closed
 
     def _expire(self) -> float:
         now = self.clock()
@@ -272,7 +312,7 @@ class Broker:
     def _settle(self, request: Request, outcome: Sequence[Choice] | BaseException) -> None:
         self._dequeue(request)
         request.outcome = outcome
-        request.settled.release()
+        request.on_settled()
 
     def _why_no_more(self) -> ExternalEnvError:
         if self._failure is None:

@@ -52,6 +52,12 @@ class Episodes:
         self._idle_since: OrderedDict[Hashable, float] = OrderedDict()
         self._how_ended: OrderedDict[Hashable, str] = OrderedDict()
 
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def __contains__(self, episode_id: Hashable) -> bool:
+        return episode_id in self._open
+
     def start(self, call: Call, training_enabled: bool, now: float) -> None:
         if self._find(call) is not None:
             raise DuplicateEpisode(
@@ -128,6 +134,11 @@ class Episodes:
             how = f"was truncated after episode_timeout_s={self._timeout_s} without a call"
             ends.append(self._abandon(state, how, now))
         return ends
+
+    def abandon(self, call: Call, how: str, now: float) -> list[Event]:
+        """Does nothing unless the episode is open and nobody is waiting for an action in it."""
+        state = self._find(call)
+        return [] if state is None or state.asking else self._abandon(state, how, now)
 
     def abandon_all(self, now: float) -> list[list[Event]]:
         return [self._abandon(state, "has ended", now) for state in list(self._open.values())]

@@ -52,10 +52,12 @@ class Intake:
         *,
         strict: bool,
         on_out_of_bounds: Callable[[Call, str, str], None],
+        largest: float | None = None,
     ) -> None:
+        self._largest = min(largest or _LARGEST_NUMBER, _LARGEST_NUMBER)
         self._readers = {
-            "action": values.reader(action_space, "action"),
-            "observation": values.reader(observation_space, "observation"),
+            "action": values.reader(action_space, "action", largest),
+            "observation": values.reader(observation_space, "observation", largest),
         }
         self._has_density = any(map(values.is_continuous, values.leaves(action_space)))
         self._strict = strict
@@ -71,7 +73,7 @@ class Intake:
         if value is None:
             return None
         try:
-            logp = _number(value, "action_logp")
+            logp = _number(value, "action_logp", _LARGEST_NUMBER)
             if logp > _LOGP_ROUNDING and not self._has_density:
                 raise values.Mismatch(f"action_logp is {logp}, but no probability is above 1")
         except values.Mismatch as problem:
@@ -81,8 +83,10 @@ class Intake:
         return logp
 
     def reward(self, call: Call, value: Any) -> float:
+        if type(value) is float and -self._largest <= value <= self._largest:
+            return value
         try:
-            return _number(value, "reward")
+            return _number(value, "reward", self._largest)
         except values.Mismatch as problem:
             raise InvalidReward(_refusal(call, problem, "pass one finite number")) from None
 
@@ -95,7 +99,7 @@ class Intake:
         )
 
     def info(self, call: Call, value: Any) -> dict[Any, Any]:
-        if value is None or (isinstance(value, str) and not value):
+        if value is None or (isinstance(value, str | dict) and not value):
             return {}
         if not isinstance(value, Mapping):
             raise InvalidInfo(
@@ -123,13 +127,15 @@ class Intake:
         return own
 
 
-def _number(value: Any, name: str) -> float:
+def _number(value: Any, name: str, largest: float) -> float:
     array = values.numbers(value, name)
     if array.shape != ():
         raise values.Mismatch(f"{name} has shape {array.shape}")
     number = float(array)
     if abs(number) > _LARGEST_NUMBER:
         raise values.Mismatch(f"{name} is {number}, which float32 cannot represent")
+    if abs(number) > largest:
+        raise values.Mismatch(f"{name} is {number}, beyond the limit of {largest:g}")
     return number
 
 

@@ -38,6 +38,10 @@ class Choice:
     """The chooser's own log-probability of the action; ``None`` if unknown."""
     weights_version: int | None = None
     """``None`` unless the policy chose."""
+    unclipped: Any = None
+    """What a policy in another process drew, if that lay outside the space."""
+    note: Any = None
+    """Whatever the consumer that chose wants to find here again."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -47,21 +47,26 @@ class Sampler:
         Returns nothing after ``timeout_s``. Steps gathered before a time-out or an error stay here
         for the next call.
         """
+        try:
+            is_full = self.gather(quota, timeout_s)
+        except ServingFinished:
+            if rest := self._batcher.take(quota):
+                return rest
+            raise
+        return self._batcher.take(quota) if is_full else []
+
+    def gather(self, quota: Quota, timeout_s: float | None = None) -> bool:
+        """Serves the callers until the quota could be filled. False after a time-out or a nudge."""
         deadline = None if timeout_s is None else self._broker.clock() + timeout_s
         while not self._batcher.can_fill(quota):
-            try:
-                work = self._broker.peek(deadline)
-            except ServingFinished:
-                if rest := self._batcher.take(quota):
-                    return rest
-                raise
+            work = self._broker.peek(deadline)
             if work is None:
-                return []
+                return False
             if isinstance(work, list):
                 self._serve(work)
             else:
                 self._absorb(work)
-        return self._batcher.take(quota)
+        return True
 
     def _serve(self, requests: list[Request]) -> None:
         turns = [turn for request in requests for turn in request.turns]

@@ -1,6 +1,6 @@
 """Which agents an env has, and each one's spaces."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,22 +40,34 @@ class Spaces:
         if listed is None and not by_agent:
             return cls({ONLY_AGENT: Pair(action, observation)}, is_multi_agent=True)
         listed = list(by_agent[0]) if listed is None else listed
-        if not listed or not all(map(is_agent_id, listed)) or isinstance(agents, str):
-            raise ConfigurationError(
-                f"The agents are {brief(agents or listed)}. Name them by strings or integers."
-            )
         for each in by_agent:
             if set(each) != set(listed):
                 raise ConfigurationError(
                     f"There are spaces for {brief(list(each))}, but the agents are {brief(listed)}."
                 )
-        pairs = {
-            plain_id(agent): Pair(
-                *(s[agent] if isinstance(s, dict) else s for s in (action, observation))
-            )
+        pairs = [
+            [each[agent] if isinstance(each, dict) else each for each in (action, observation)]
             for agent in listed
-        }
-        return cls(pairs, is_multi_agent=True)
+        ]
+        return cls.listed(agents if isinstance(agents, str) else listed, pairs)
+
+    @classmethod
+    def listed(cls, agents: Sequence[Any], pairs: Sequence[Sequence[Any]]) -> "Spaces":
+        if not agents or isinstance(agents, str) or not all(map(is_agent_id, agents)):
+            raise ConfigurationError(
+                f"The agents are {brief(agents)}. Name them by strings or integers."
+            )
+        by_agent = zip(map(plain_id, agents), pairs, strict=True)
+        return cls({agent: Pair(*pair) for agent, pair in by_agent}, is_multi_agent=True)
+
+    def as_declared(self) -> tuple[Any, Any]:
+        """The action space and the observation space, or dicts of them by agent."""
+        if ONLY_AGENT in self.pairs:
+            return self.pairs[ONLY_AGENT]
+        actions, observations = zip(*self.pairs.values(), strict=True)
+        return dict(zip(self.pairs, actions, strict=True)), dict(
+            zip(self.pairs, observations, strict=True)
+        )
 
     @property
     def takes_any_agent(self) -> bool:

@@ -1,5 +1,6 @@
 """Checks a value against a gymnasium space, and copies it into that space's own types."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,18 +15,23 @@ Reader = Callable[[Any, list[str]], Any]
 It appends a sentence to ``out_of_bounds`` for each leaf that is well-formed but out of range.
 """
 
+_SHORT = 32
+
 
 class Mismatch(Exception):
     """A value cannot be read as its space. The message starts with the path to the bad leaf."""
 
 
-def reader(space: Space[Any], path: str) -> Reader:
-    """Builds the reader for a space once, so that each call pays only for the checks."""
+def reader(space: Space[Any], path: str, largest: float | None = None) -> Reader:
+    """Builds the reader for a space once, so that each call pays only for the checks.
+
+    Where the space has no bound, a number further from 0 than ``largest`` is a mismatch.
+    """
     if isinstance(space, spaces.Dict):
-        return _dict_reader(space, path)
+        return _dict_reader(space, path, largest)
     if isinstance(space, spaces.Tuple):
-        return _tuple_reader(space, path)
-    return _leaf_reader(space, path)
+        return _tuple_reader(space, path, largest)
+    return _leaf_reader(space, path, largest)
 
 
 def leaves(space: Space[Any]) -> Iterator[Space[Any]]:
@@ -81,8 +87,8 @@ def brief(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-def _dict_reader(space: spaces.Dict, path: str) -> Reader:
-    children = {key: reader(child, f"{path}[{key!r}]") for key, child in space.items()}
+def _dict_reader(space: spaces.Dict, path: str, largest: float | None) -> Reader:
+    children = {key: reader(child, f"{path}[{key!r}]", largest) for key, child in space.items()}
 
     def read(value: Any, out_of_bounds: list[str]) -> dict[str, Any]:
         if not isinstance(value, Mapping):
@@ -96,8 +102,8 @@ def _dict_reader(space: spaces.Dict, path: str) -> Reader:
     return read
 
 
-def _tuple_reader(space: spaces.Tuple, path: str) -> Reader:
-    children = [reader(child, f"{path}[{i}]") for i, child in enumerate(space)]
+def _tuple_reader(space: spaces.Tuple, path: str, largest: float | None) -> Reader:
+    children = [reader(child, f"{path}[{i}]", largest) for i, child in enumerate(space)]
 
     def read(value: Any, out_of_bounds: list[str]) -> tuple[Any, ...]:
         is_array = isinstance(value, np.ndarray) and value.ndim > 0
@@ -108,17 +114,25 @@ def _tuple_reader(space: spaces.Tuple, path: str) -> Reader:
     return read
 
 
-def _leaf_reader(space: Space[Any], path: str) -> Reader:
+def _leaf_reader(space: Space[Any], path: str, largest: float | None) -> Reader:
     low, high = _bounds(space, path)
     dtype, shape = np.dtype(space.dtype), space.shape
     is_scalar = isinstance(space, spaces.Discrete)
 
+    # Between these, a value needs no second look. They are finite, so NaN and infinity do.
+    least, most = (_finite(np.asarray(bound), largest or np.inf) for bound in (low, high))
+    is_plain = _plain_test(least, most, dtype, None if is_scalar else shape)
+
     def read(value: Any, out_of_bounds: list[str]) -> Any:
+        if is_plain(value):
+            return dtype.type(value) if is_scalar else value.copy()
         given = numbers(value, path)
         if given.shape != shape:
             raise Mismatch(f"{path} has shape {given.shape}, but the space is {brief(space)}")
         copy = given.copy() if given.dtype == dtype else _cast(given, dtype, path)
         outside = (copy < low) | (copy > high)
+        if largest and (((copy < least) | (copy > most)) & (np.abs(copy * 1.0) > largest)).any():
+            raise Mismatch(f"{path} holds a number beyond the limit of {largest:g}")
         if outside.any():
             where = tuple(int(i) for i in np.argwhere(outside)[0])
             index = str(list(where)) if where else ""
@@ -126,6 +140,32 @@ def _leaf_reader(space: Space[Any], path: str) -> Reader:
         return copy[()] if is_scalar else copy
 
     return read
+
+
+def _finite(bound: np.ndarray, limit: float) -> np.ndarray:
+    if bound.dtype.kind != "f":
+        return bound
+    limit = min(limit, float(np.finfo(bound.dtype).max))
+    return np.nan_to_num(bound, posinf=limit, neginf=-limit)
+
+
+def _plain_test(low: Any, high: Any, dtype: Any, shape: Any) -> Callable[[Any], bool]:
+    """Whether a value has the space's own type and is within the bounds: the usual case."""
+    if shape is None:  # A Discrete.
+        least, most, kinds = low.item(), high.item(), (int, dtype.type)
+        return lambda value: type(value) in kinds and least <= value <= most
+    lows, highs = (np.broadcast_to(bound, shape).ravel().tolist() for bound in (low, high))
+    is_short = len(shape) == 1 and len(lows) <= _SHORT
+
+    def is_plain(value: Any) -> bool:
+        if type(value) is not np.ndarray or value.dtype != dtype or value.shape != shape:
+            return False
+        if is_short:  # NumPy's overhead is several times the work.
+            items = value.tolist()
+            return all(map(operator.le, lows, items)) and all(map(operator.le, items, highs))
+        return bool((low <= value).all() and (value <= high).all())
+
+    return is_plain
 
 
 def _bounds(space: Any, path: str) -> tuple[Any, Any]:

@@ -23,6 +23,8 @@ _LIMIT_S = 1800.0
 # Ray sets no upper bounds, so an old release does not import with today's libraries.
 _OLD_LIBRARIES = ("numpy<2", "pyarrow<18", "pandas<2.3", "setuptools<80")
 _NEEDS_OLD_LIBRARIES_BEFORE = Version("2.50")
+# Some releases import what they do not require. The rest is for users' tests of a server.
+_ALSO = ("pydantic", "aiohttp", "msgspec")
 _SHARED_LIBRARIES = ("numpy", "pandas", "pyarrow", "scipy")
 _TEST_IMPORT = "import torch, ray.data, ray.rllib.algorithms.ppo, ray.rllib.algorithms.dqn"
 
@@ -88,7 +90,7 @@ class Environments:
         failures = []
         for libraries in attempts:
             try:
-                _install(python, ray, [*wanted, *libraries])
+                _install(python, ray, [*wanted, *_ALSO, *libraries])
                 _run(f"import Ray {ray}", str(python), "-I", "-c", _TEST_IMPORT)
                 return
             except GateError as error:

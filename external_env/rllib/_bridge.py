@@ -13,15 +13,18 @@ import tree
 from external_env.core import values
 from external_env.core.batching import Quota, Unit
 from external_env.core.records import ONLY_AGENT, Agent, Choice, Chooser, Chunk, Episode
+from external_env.core.runner import ExportedPolicy
 from external_env.core.sampler import Consumer, Sampler
-from external_env.env import ExternalEnv, desk_of
+from external_env.env import ExternalEnv, broker_of, desk_of
 from external_env.errors import ConfigurationError
 from external_env.rllib._action_scale import ActionScale
+from external_env.rllib._ahead import RunAhead
 
 # Our columns in a batch, and the key under which untrained episodes are reported.
 ACTION_LOGGED = "action_logged"
 BEHAVIOR_LOGP = "behavior_logp"
 TRAINING_DISABLED = "training_disabled"
+POLICY_LAG = "policy_lag"
 
 RETURN_WINDOW = 100
 
@@ -63,7 +66,24 @@ class Bridge(Consumer, abc.ABC):
         self._worker_index = worker_index
         self._sampler: Sampler | None = None
         self._progress = Progress()
+        self.ahead = RunAhead(broker_of(self.env))
+        self.policy_lag = 0
         self._uses_vtrace = bool(getattr(config, "vtrace", False))
+
+    @property
+    @abc.abstractmethod
+    def weights_version(self) -> int: ...
+
+    @abc.abstractmethod
+    def export_policy(self) -> ExportedPolicy:
+        """Any thread may call this."""
+
+    def stop(self) -> None:
+        try:
+            self.env._close_for_runner()
+        finally:
+            with self.ahead.paused():  # For good, now that the env is closed.
+                pass
 
     def scale(self, agent: Agent = ONLY_AGENT) -> ActionScale:
         return self._scales[self.spaces.key(agent)]
@@ -91,15 +111,18 @@ class Bridge(Consumer, abc.ABC):
 
     def _next_chunks(self, quota: Quota, trainer_timeout_s: float | None) -> list[Chunk]:
         if self._sampler is None:  # Not earlier: RLlib builds runners that it never samples.
-            self._sampler = Sampler(
-                self.env._attach_sampler(), self, self._config.count_steps_by == "agent_steps"
-            )
+            by_agent = self._config.count_steps_by == "agent_steps"
+            self._sampler = Sampler(self.env._attach_sampler(), self._consumer(), by_agent)
+        self.ahead.plan(self._sampler, quota)
         # The trainer throws away a remote sample that comes after its time-out. So we answer well
         # before that, with nothing, and keep our steps; it then asks again.
         # APPO and IMPALA wait for any length of time, and take every sample for a full one.
         may_be_late = self._worker_index and (self._config.in_evaluation or not self._uses_vtrace)
         patience = trainer_timeout_s / 2 if may_be_late and trainer_timeout_s else None
+        if may_be_late and (own := self.env._patience_s()) is not None:
+            patience = min(own, patience or own)
         chunks = self._sampler.sample(quota, patience)
+        self._note_lag(chunks)
         for chunk in chunks:
             self._progress.steps += chunk.length
             if chunk.summary is not None:
@@ -107,7 +130,19 @@ class Bridge(Consumer, abc.ABC):
                 self._progress.recent_returns.append(chunk.summary.total_reward)
         return chunks
 
-    def _logp_for_learner(self, choice: Choice) -> float | None:
+    def _consumer(self) -> Consumer:
+        return self
+
+    def _note_lag(self, chunks: list[Chunk]) -> None:
+        """Within a chunk, versions only rise."""
+        oldest = (
+            next((v for step in c.steps if (v := step.choice.weights_version) is not None), None)
+            for c in chunks
+        )
+        if versions := [version for version in oldest if version is not None]:
+            self.policy_lag = max(0, self.weights_version - min(versions))
+
+    def logp_for_learner(self, choice: Choice) -> float | None:
         """The ``action_logp`` of an action that the policy did not choose; ``None`` for its own.
 
         V-trace corrects for whoever chose. PPO only limits its step, and learns far better from
@@ -115,8 +150,9 @@ class Bridge(Consumer, abc.ABC):
         """
         return choice.logp if self._uses_vtrace else None
 
-    def _in_place_of(self, sampled: Any, agent: Agent, action: Any) -> Any:
-        """An env action on the policy's scale, with the types of an action that it ``sampled``."""
+    def _in_place_of(self, sampled: Any, agent: Agent, choice: Choice) -> Any:
+        """A choice on the policy's scale, with the types of an action that it ``sampled``."""
+        action = choice.action if choice.unclipped is None else choice.unclipped
         like = tree.flatten(sampled)
         parts = tree.flatten(self.scale(agent).to_policy(action))
         return tree.unflatten_as(

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,8 +37,13 @@ from external_env.core.records import (
     Summary,
     Turn,
 )
+from external_env.core.runner import ExportedPolicy
+from external_env.core.sampler import Consumer
+from external_env.env import broker_of
 from external_env.rllib import _compat
-from external_env.rllib._bridge import TRAINING_DISABLED, Bridge, choice_columns
+from external_env.rllib._bridge import POLICY_LAG, TRAINING_DISABLED, Bridge, choice_columns
+from external_env.rllib._export import Exporter, refusal
+from external_env.rllib._fast_path import FastPath, can_serve
 
 # How many steps of an episode that is not trained on are held before they are let go.
 _UNTRAINED_CHUNK_LENGTH = 256
@@ -82,8 +88,11 @@ class ModuleBridge(Bridge):
         super().__init__(env, runner.config, runner.worker_index or 0)
         self._runner = runner
         self._live: dict[Episode, Live] = {}
-        self._explore = True
-        self._act_at_random = False
+        self.changing_weights = threading.Lock()
+        self._exporter: Exporter | None = None
+        self._fast_path: FastPath | None = None
+        self.explores = True
+        self.acts_at_random = False
         self._random_actions = {a: copy.deepcopy(p.action) for a, p in self.spaces.pairs.items()}
         for space in self._random_actions.values():
             space.seed(int(np.random.randint(2**31)))
@@ -94,15 +103,44 @@ class ModuleBridge(Bridge):
         )
 
     def sample(self, quota: Quota, explore: bool, at_random: bool) -> list[Any]:
-        self._explore, self._act_at_random = explore, at_random
+        self.explores, self.acts_at_random = explore, at_random
         config = self._config
         timeout_s = (
             config.evaluation_sample_timeout_s if config.in_evaluation else config.sample_timeout_s
         )
         chunks = self._next_chunks(quota, timeout_s)
-        episodes = [self._hand_over(chunk) for chunk in chunks]
+        fast = self._fast_path
+        episodes = fast.hand_over(chunks) if fast else [self._hand_over(c) for c in chunks]
+        if chunks and broker_of(self.env).max_policy_lag:
+            self._runner.metrics.log_value(POLICY_LAG, self.policy_lag, window=1)
         self._log_metrics(chunks, episodes)
         return [episode for chunk, episode in zip(chunks, episodes, strict=True) if chunk.steps]
+
+    @property
+    def weights_version(self) -> int:
+        return int(self._runner._weights_seq_no)
+
+    def export_policy(self) -> ExportedPolicy:
+        if self.spaces.is_multi_agent:
+            raise refusal("it has many agents")
+        if self._exporter is None:
+            with self.changing_weights:
+                exporter = Exporter(self._runner, self.env.observation_space)
+                module = copy.deepcopy(self._runner.module)
+            exporter.trace(module)
+            self._exporter = exporter
+        with self.changing_weights:
+            return self._exporter.snapshot(self.explores)
+
+    def random_choice(self, agent: Agent) -> Choice:
+        action = self._random_actions[self.spaces.key(agent)].sample()
+        return Choice(action, Chooser.POLICY, None, self.weights_version)
+
+    def _consumer(self) -> Consumer:
+        spaces = self.env.observation_space, self.env.action_space
+        if not self.spaces.is_multi_agent and can_serve(self._runner, *spaces):
+            self._fast_path = FastPath(self, self._runner)
+        return self._fast_path or self
 
     def decide(self, turns: Sequence[Turn]) -> list[Choice]:
         # Logged turns too: PPO needs the distribution, and a recurrent module its next state.
@@ -111,17 +149,19 @@ class ModuleBridge(Bridge):
         for turn, track, extras in zip(turns, tracks, self._forward(turns), strict=True):
             action = extras.pop(Columns.ACTIONS)
             for_env = extras.pop(Columns.ACTIONS_FOR_ENV, action)
+            if Columns.ACTION_LOGP in extras and not self.explores:
+                # RLlib gives a zero of the action's own type and shape.
+                extras[Columns.ACTION_LOGP] = np.float32(np.sum(extras[Columns.ACTION_LOGP]))
             version = extras[WEIGHTS_SEQ_NO] = self._runner._weights_seq_no
             choice = turn.logged
-            if choice is None and self._act_at_random:
-                at_random = self._random_actions[self.spaces.key(turn.agent)].sample()
-                choice = Choice(at_random, Chooser.POLICY, None, version)
+            if choice is None and self.acts_at_random:
+                choice = self.random_choice(turn.agent)
             if choice is None:
                 scale = self.scale(turn.agent)
                 logp = scale.to_env_logp(extras.get(Columns.ACTION_LOGP))
                 choice = Choice(scale.to_env(for_env), Chooser.POLICY, logp, version)
             else:
-                action = self._in_place_of(action, turn.agent, choice.action)
+                action = self._in_place_of(action, turn.agent, choice)
                 if Columns.ACTION_LOGP in extras:
                     logp = self._logp(track.chunk, extras, action, choice)
                     extras[Columns.ACTION_LOGP] = np.float32(logp)
@@ -207,7 +247,7 @@ class ModuleBridge(Bridge):
         runner, episodes = self._runner, self._show(turns)
         shared_data: dict[str, Any] = {}
         inputs = self._to_module(episodes, shared_data)
-        if self._explore:
+        if self.explores:
             outputs = runner.module.forward_exploration(inputs, t=runner._lifetime_steps)
         else:
             outputs = runner.module.forward_inference(inputs)
@@ -228,7 +268,7 @@ class ModuleBridge(Bridge):
             rl_module=self._runner.module,
             batch=data,
             episodes=episodes,
-            explore=self._explore,
+            explore=self.explores,
             shared_data=shared_data,
             metrics=self._runner.metrics if may_log else None,
         )
@@ -237,7 +277,7 @@ class ModuleBridge(Bridge):
         self, chunk: SingleAgentEpisode, outputs: dict[str, Any], action: Any, choice: Choice
     ) -> float:
         """What to store for an action that the policy did not choose."""
-        if (given := self._logp_for_learner(choice)) is not None:
+        if (given := self.logp_for_learner(choice)) is not None:
             return given + self.scale(chunk.agent_id).log_stretch
         if not self.scale(chunk.agent_id).policy_could_choose(choice.action):
             return -math.inf
@@ -283,7 +323,7 @@ class ModuleBridge(Bridge):
             self._mark_ended(live.shown, event.summary)
             if event.summary.length:
                 if not self.keeps(event.episode):
-                    self._report_untrained(event.summary)
+                    self.report_untrained(event.summary)
                 self._call_back("on_episode_end", live, prev_episode_chunks=live.earlier_chunks)
         elif not live.has_started:
             live.has_started = True
@@ -292,7 +332,7 @@ class ModuleBridge(Bridge):
             self._note_env_step(live)
             self._call_back("on_episode_step", live)
 
-    def _report_untrained(self, summary: Summary) -> None:
+    def report_untrained(self, summary: Summary) -> None:
         metrics, window = self._runner.metrics, self._config.metrics_num_episodes_for_smoothing
         _compat.log_count(metrics, (TRAINING_DISABLED, NUM_EPISODES), 1)
         metrics.log_value((TRAINING_DISABLED, EPISODE_LEN_MEAN), summary.length, window=window)

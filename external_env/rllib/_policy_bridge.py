@@ -32,7 +32,10 @@ from external_env.core.records import (
     Summary,
     Turn,
 )
-from external_env.rllib._bridge import TRAINING_DISABLED, Bridge
+from external_env.core.runner import ExportedPolicy
+from external_env.env import broker_of
+from external_env.rllib._bridge import POLICY_LAG, TRAINING_DISABLED, Bridge
+from external_env.rllib._export import refusal
 from external_env.rllib._policy_episode import PolicyEpisode, Track
 
 
@@ -63,6 +66,14 @@ class PolicyBridge(Bridge):
         for policy_id, steps in joined.items():
             steps.num_grad_updates = self._worker.policy_map[policy_id].num_grad_updates
         return MultiAgentBatch(joined, sum(chunk.length for chunk in chunks))
+
+    @property
+    def weights_version(self) -> int:
+        policies = list(self._worker.policy_map.cache.values())
+        return int(max(policy.num_grad_updates for policy in policies))
+
+    def export_policy(self) -> ExportedPolicy:
+        raise refusal("it is on RLlib's old API stack")
 
     def take_metrics(self) -> list[RolloutMetrics]:
         metrics, self._metrics = self._metrics, []
@@ -134,7 +145,7 @@ class PolicyBridge(Bridge):
                     policy.num_grad_updates,
                 )
             else:
-                action = self._in_place_of(action, turn.agent, choice.action)
+                action = self._in_place_of(action, turn.agent, choice)
                 extras = self._rescored(turn, policy, extras, action)
             track.proposed = ActionConnectorDataType(*address, (action, state, extras))
             yield choice
@@ -211,7 +222,7 @@ class PolicyBridge(Bridge):
             return extras
         assert turn.logged is not None
         scale, logp = self.scale(turn.agent), -math.inf
-        if (given := self._logp_for_learner(turn.logged)) is not None:
+        if (given := self.logp_for_learner(turn.logged)) is not None:
             logp = given + scale.log_stretch
         elif scale.policy_could_choose(turn.logged.action):
             inputs = self._live[turn.episode].tracks[turn.agent].observed.sample_batch
@@ -225,6 +236,8 @@ class PolicyBridge(Bridge):
         batches = episode.build(chunk.by_agent())
         if chunk.summary is not None:
             del self._live[chunk.episode]
+            if broker_of(self.env).max_policy_lag:
+                episode.custom_metrics[POLICY_LAG] = self.policy_lag
             self._metrics.append(self._with_untrained(episode.metrics()))
         return batches
 

@@ -1,5 +1,6 @@
 """The runner for one agent on RLlib's new API stack."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from gymnasium.vector.utils import batch_space
@@ -16,11 +17,11 @@ from ray.rllib.utils.metrics import (
 
 from external_env.core.batching import Quota, Unit
 from external_env.core.records import ONLY_AGENT
-from external_env.env import ExternalEnv
+from external_env.env import ExternalEnv, has_many_agents
 from external_env.errors import ConfigurationError
-from external_env.multi_agent import ExternalMultiAgentEnv
 from external_env.rllib import _compat
 from external_env.rllib._bridge import TRAINING_DISABLED, refuse_stepping_settings
+from external_env.rllib._group import RunnerInGroup
 from external_env.rllib._module_bridge import ModuleBridge
 
 _EPISODE_MEANS = (
@@ -48,6 +49,7 @@ class Serving(EnvRunner):
         self._bridge: ModuleBridge | None = None
         # Over all runners; exploration schedules run on it.
         self._lifetime_steps = 0
+        self._group_id = kwargs.get("log_dir")
         _compat.seed_runner(config, kwargs.get("worker_index") or 0)
         super().__init__(config=config, **kwargs)
         if self.module is None:
@@ -55,6 +57,7 @@ class Serving(EnvRunner):
                 "RLlib could build no RLModule for this config and these spaces. Start from an "
                 "algorithm's config, such as PGConfig(), and check that it supports the spaces."
             )
+        self._introduce()
 
     def make_env(self) -> None:
         """Closes the env, if there is one, and builds another."""
@@ -77,6 +80,8 @@ class Serving(EnvRunner):
                 "env_context": context,
             },
         )
+        if getattr(self, "module", None) is not None:
+            self._introduce()
 
     def sample(
         self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **kwargs: Any
@@ -103,18 +108,35 @@ class Serving(EnvRunner):
         else:
             self._quota = self._bridge.default_quota()
         # The base class pulls fresh weights, calls _sample, and fires on_sample_end.
-        return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)
+        with self._paused():
+            return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)
 
     def get_metrics(self) -> dict[str, Any]:
-        return _compat.reduce_with_exact_means(self.metrics, _EPISODE_MEANS, super().get_metrics)
+        with self._paused():
+            return _compat.reduce_with_exact_means(
+                self.metrics, _EPISODE_MEANS, super().get_metrics
+            )
+
+    def get_state(self, *args: Any, **kwargs: Any) -> Any:
+        with self._paused():
+            return super().get_state(*args, **kwargs)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        super().set_state(state)
+        with self._paused(), self._bridge.changing_weights if self._bridge else nullcontext():
+            super().set_state(state)
         self._lifetime_steps = int(state.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, self._lifetime_steps))
 
     def stop(self) -> None:
         if self._bridge is not None:
-            self._bridge.env._close_for_runner()
+            self._bridge.stop()
+
+    def _paused(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._bridge is None else self._bridge.ahead.paused()
+
+    def _introduce(self) -> None:
+        if (bridge := self._bridge) is not None:
+            index = self.worker_index or 0
+            bridge.env._meet_runner(RunnerInGroup(bridge, self.config, index, self._group_id))
 
     def _sample(self, *, explore: bool, random_actions: bool = False, **_: Any) -> list[Any]:
         assert self._bridge is not None
@@ -141,11 +163,11 @@ class ExternalEnvRunner(Serving, SingleAgentEnvRunner):
     """Samples an ``ExternalEnv``: ``config.env_runners(env_runner_cls=ExternalEnvRunner)``.
 
     The env is ``runner.env.unwrapped``. Its ``run()`` starts with the first ``sample()``, and it is
-    served only while ``sample()`` is running. ``stop()`` closes it.
+    served while ``sample()`` is running, or with a ``max_policy_lag`` always. ``stop()`` closes it.
     """
 
     def _connect(self, env: object) -> tuple[ModuleBridge, "VectorView"]:
-        if isinstance(env, ExternalMultiAgentEnv):
+        if has_many_agents(env):
             raise ConfigurationError(
                 f"{type(env).__name__} has many agents. Use ExternalMultiAgentEnvRunner."
             )

@@ -1,6 +1,7 @@
 """The runner for RLlib's old API stack."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -14,6 +15,7 @@ from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError
 from external_env.rllib import _compat
 from external_env.rllib._bridge import refuse_stepping_settings
+from external_env.rllib._group import RunnerInGroup
 from external_env.rllib._policy_bridge import PolicyBridge
 
 
@@ -22,7 +24,7 @@ class ExternalRolloutWorker(RolloutWorker):
     and serves as ``env_runner_cls``.
 
     The env is ``worker.env``. Its ``run()`` starts with the first ``sample()``, and it is served
-    only while ``sample()`` is running. ``stop()`` closes it.
+    while ``sample()`` is running, or with a ``max_policy_lag`` always. ``stop()`` closes it.
     """
 
     def __init__(
@@ -66,12 +68,14 @@ class ExternalRolloutWorker(RolloutWorker):
         )
         if self._bridge is not None:
             self.env = self._bridge.env
-            self.async_env = _BaseEnvView(self.env)
+            self.async_env = _BaseEnvView(self._bridge)
             self.sampler = _Reader(self._bridge)
             self.input_reader: InputReader = self._get_input_creator_from_config()(self.io_context)
             self.callbacks.on_sub_environment_created(
                 worker=self, sub_environment=self.env, env_context=self.env_context
             )
+            group = RunnerInGroup(self._bridge, config, self.worker_index, kwargs.get("log_dir"))
+            self.env._meet_runner(group)
 
     def sample(self, **kwargs: Any) -> MultiAgentBatch:
         """Serves the env until a batch is ready.
@@ -93,6 +97,21 @@ class ExternalRolloutWorker(RolloutWorker):
             if self.config.compress_observations:
                 batch.compress(bulk=self.config.compress_observations == "bulk")
         return batch
+
+    def set_weights(self, *args: Any, **kwargs: Any) -> None:
+        with self._paused():
+            super().set_weights(*args, **kwargs)
+
+    def get_state(self) -> Any:
+        with self._paused():
+            return super().get_state()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        with self._paused():
+            super().set_state(state)
+
+    def _paused(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._bridge is None else self._bridge.ahead.paused()
 
 
 def _spaces_by_policy(config: Any, by_agent: dict[Any, tuple[Any, Any]]) -> dict[str, Any]:
@@ -125,23 +144,25 @@ class _Reader(InputReader):
         self._bridge = bridge
 
     def next(self) -> MultiAgentBatch:
-        return self._bridge.sample()
+        with self._bridge.ahead.paused():
+            return self._bridge.sample()
 
     def get_metrics(self) -> list[RolloutMetrics]:
-        return self._bridge.take_metrics()
+        with self._bridge.ahead.paused():
+            return self._bridge.take_metrics()
 
 
 class _BaseEnvView(BaseEnv):
     """Leads ``foreach_env``, ``stop`` and callbacks' ``base_env`` to the ``ExternalEnv``."""
 
-    def __init__(self, env: ExternalEnv) -> None:
-        self._env = env
+    def __init__(self, bridge: PolicyBridge) -> None:
+        self._bridge, self._env = bridge, bridge.env
 
     def get_sub_environments(self, as_dict: bool = False) -> Any:
         return {0: self._env} if as_dict else [self._env]
 
     def stop(self) -> None:
-        self._env._close_for_runner()
+        self._bridge.stop()
 
     @property
     def observation_space(self) -> Any:

@@ -11,9 +11,8 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import mock_envs
 from external_env.core.spaces import Spaces
-from external_env.env import ExternalEnv, desk_of
+from external_env.env import ExternalEnv, desk_of, has_many_agents
 from external_env.errors import ConfigurationError, ServingFinished
-from external_env.multi_agent import ExternalMultiAgentEnv
 from external_env.rllib import (
     ExternalEnvRunner,
     ExternalMultiAgentEnvRunner,
@@ -81,7 +80,7 @@ class Rig:
         policy_class = _POLICIES[policy][stack] if isinstance(policy, str) else policy
         config = mock_config(stack, policy_class).debugging(seed=seed)
         config.env_runners(batch_mode=batch_mode, rollout_fragment_length=fragment_length)
-        is_multi_agent = isinstance(env, ExternalMultiAgentEnv) and env._is_initialised()
+        is_multi_agent = has_many_agents(env)
         if is_multi_agent:
             _give_policies(config, desk_of(env).spaces)
         if configure is not None:

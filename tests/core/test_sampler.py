@@ -160,7 +160,7 @@ def test_a_request_given_up_in_mid_pass_is_retracted_alone(in_thread):
         asking.append(in_thread(env.get_action, env.start_episode(episode_id), [n]))
         wait_until_queued(env, n + 1)
     broker = broker_of(env)
-    echo = Echo(lambda: broker._time_out(broker._queue[1]))
+    echo = Echo(lambda: broker.time_out(broker._queue[1]))
     sampling = in_thread(attach(env, echo).sample, ONE_STEP)
     assert [asking[0].result(PATIENCE_S), asking[2].result(PATIENCE_S)] == [0, 2]
     assert type(asking[1].exception(PATIENCE_S)) is ee.ActionTimeout

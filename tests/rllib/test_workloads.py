@@ -28,8 +28,8 @@ def learns(learning_seed):
     return attempt
 
 
-def quickly(config, **model):
-    config.training(train_batch_size=100, lr=0.02, gamma=config.gamma if model else 0.0)
+def quickly(config, lr=0.02, gamma=0.0, **model):
+    config.training(train_batch_size=100, lr=lr, gamma=gamma)
     model = {"fcnet_hiddens": [64]} | model
     if config.enable_env_runner_and_connector_v2:
         return config.rl_module(model_config=model)
@@ -56,7 +56,9 @@ def test_two_players_need_a_policy_each(learns, api_stack, game, apart):
 
 @pytest.mark.parametrize("use_lstm", [True, False], ids=["lstm", "control"])
 def test_recall_needs_memory(learns, api_stack, use_lstm):
-    configure = functools.partial(quickly, use_lstm=use_lstm, lstm_cell_size=16, max_seq_len=3)
+    configure = functools.partial(
+        quickly, lr=0.005, gamma=0.5, use_lstm=use_lstm, lstm_cell_size=64, max_seq_len=3
+    )
     options = {"stop_return": 0.8, "max_steps": 4000, "stack": api_stack, "configure": configure}
     assert learns(games.Recall, **options) == use_lstm
 

@@ -1,0 +1,60 @@
+"""``PolicyClient`` for asyncio."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from external_env.errors import EnvClosed
+from external_env.net.client import PolicyClient
+from external_env.net.protocol import MAX_CHANNELS
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _awaitable(
+    method: Callable[Concatenate[PolicyClient, _Arguments], _Result],
+) -> Callable[Concatenate["AsyncPolicyClient", _Arguments], Coroutine[Any, Any, _Result]]:
+    @functools.wraps(method)
+    async def call(
+        self: "AsyncPolicyClient", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result:
+        bound = functools.partial(method, self._client, *args, **kwargs)
+        try:
+            future = self._threads.submit(bound)
+        except RuntimeError:
+            raise EnvClosed(f"{method.__name__}: the client was closed.") from None
+        return await asyncio.wrap_future(future)
+
+    return call
+
+
+class AsyncPolicyClient:
+    """Takes ``PolicyClient``'s arguments, and has its calls as coroutines. Use ``async with``.
+
+    Each call waits on a thread, so the event loop never does. A cancelled call may still count.
+    """
+
+    def __init__(self, address: str, *args: Any, **kwargs: Any) -> None:
+        self._client = PolicyClient(address, *args, **kwargs)
+        self._threads = ThreadPoolExecutor(MAX_CHANNELS, "external-env: client")
+
+    start_episode = _awaitable(PolicyClient.start_episode)
+    get_action = _awaitable(PolicyClient.get_action)
+    get_actions = _awaitable(PolicyClient.get_actions)
+    log_action = _awaitable(PolicyClient.log_action)
+    log_returns = _awaitable(PolicyClient.log_returns)
+    end_episode = _awaitable(PolicyClient.end_episode)
+    update_policy_weights = _awaitable(PolicyClient.update_policy_weights)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._client.close)
+        await asyncio.to_thread(self._threads.shutdown)
+
+    async def __aenter__(self) -> "AsyncPolicyClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -2,6 +2,9 @@
 
 import importlib
 import inspect
+import json
+import os
+import ssl
 import sys
 from collections.abc import Callable, Mapping
 from functools import reduce
@@ -11,6 +14,8 @@ from typing import Any
 
 import gymnasium as gym
 
+from external_env.core import space_format
+from external_env.env import ExternalEnv, record
 from external_env.errors import ConfigurationError
 from external_env.multi_agent import ExternalMultiAgentEnv
 
@@ -93,6 +98,10 @@ def _first_required(factory: Callable[..., Any]) -> str | None:
     return None
 
 
+LAUNCH_VARIABLE = "EXTERNAL_ENV_LAUNCH"
+"""JSON with what a command gives its envs, but not its checkpoints: ``record``, ``server``."""
+
+
 class NamedServing:
     """An env creator that survives in a checkpoint, as a registered name does not.
 
@@ -101,9 +110,33 @@ class NamedServing:
     """
 
     def __new__(cls, env_config: Mapping[str, Any]) -> Any:
-        worker_index = getattr(env_config, "worker_index", None) or 0
-        return build(
-            load(env_config["serving"]),
-            lambda: gym.make(env_config["env"]),
-            env_config["seed"] + worker_index,
-        )
+        launch = json.loads(os.environ.get(LAUNCH_VARIABLE, "{}"))
+        if env_config.get("spaces") is not None:
+            env = build_server(env_config["spaces"], launch.get("server", {"port": 0}))
+        else:
+            worker_index = getattr(env_config, "worker_index", None) or 0
+            env = build(
+                load(env_config["serving"]),
+                lambda: gym.make(env_config["env"]),
+                env_config["seed"] + worker_index,
+            )
+        if launch.get("record") and isinstance(env, ExternalEnv) and env._is_initialised():
+            record(env, launch["record"])
+        return env
+
+
+def build_server(spaces: Any, options: Mapping[str, Any]) -> Any:
+    """From JSON: ``tls`` is the files of a certificate and its key."""
+    from external_env.net.server import PolicyServer
+
+    tls = None
+    if options.get("tls"):
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            tls.load_cert_chain(*options["tls"])
+        except OSError as error:
+            raise ConfigurationError(f"Cannot load the certificate and its key: {error}") from error
+    described = space_format.from_json(spaces)
+    if described.takes_any_agent:
+        raise ConfigurationError('A server must know its agents. List them under "agents".')
+    return PolicyServer(*described.as_declared(), **{**options, "tls": tls})

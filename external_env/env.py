@@ -1,6 +1,7 @@
 """The calls that an outside system makes."""
 
 import numbers
+import os
 import threading
 import warnings
 from collections.abc import Hashable, Mapping
@@ -36,6 +37,8 @@ class ExternalEnv:
         strict: Refuse a value outside its space's bounds, instead of keeping it with a warning.
         action_timeout_s: How long ``get_action`` waits before it raises ``ActionTimeout``.
         episode_timeout_s: How long an episode may go without a call before it is truncated.
+        record_to: A folder that gets every step, as Parquet.
+        record_every_s: How often steps are written, and so the most that a crash loses.
         reward_window: How many of each episode's last steps are held back from the learner, so
             that ``log_returns(..., step=n)`` can still reach them.
         max_policy_lag: Above 0, the env is served while the learner trains too, until so many
@@ -55,6 +58,8 @@ class ExternalEnv:
         strict: bool = False,
         action_timeout_s: float | None = None,
         episode_timeout_s: float | None = None,
+        record_to: str | os.PathLike[str] | None = None,
+        record_every_s: float = 10.0,
         reward_window: int = 0,
         max_policy_lag: int = 0,
         max_backlog: int = 10_000,
@@ -75,6 +80,8 @@ class ExternalEnv:
             action_timeout_s=_seconds("action_timeout_s", action_timeout_s),
         )
         self.__desk = Desk(self.__broker, self._declare_spaces(), strict=strict)
+        if record_to is not None:
+            record(self, record_to, record_every_s)
         self.__watcher = watcher_of_new_envs.get()
 
     def run(self) -> None:
@@ -207,6 +214,13 @@ def desk_of(env: ExternalEnv) -> Desk:
     """For the rest of the package."""
     desk: Desk = vars(env)["_ExternalEnv__desk"]
     return desk
+
+
+def record(env: ExternalEnv, folder: str | os.PathLike[str], every_s: float = 10.0) -> None:
+    from external_env._recording.writer import Recorder  # Only now, since it brings pyarrow.
+
+    interval_s = _seconds("record_every_s", every_s) or threading.TIMEOUT_MAX
+    broker_of(env).witness = Recorder(folder, desk_of(env).spaces, interval_s)
 
 
 def has_many_agents(env: object) -> bool:

@@ -119,6 +119,12 @@ class CannotExport(ConfigurationError):
     code = "cannot_export"
 
 
+class RecordingFailed(ExternalEnvError, OSError):
+    """Steps cannot be written, as on a full disk. The call changed nothing, and they are kept."""
+
+    code = "recording_failed"
+
+
 # The trainer's fault.
 
 

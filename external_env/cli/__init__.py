@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from external_env.cli import check, gate, new, train
+from external_env.cli import check, estimate, evaluate, gate, new, serve, train
 from external_env.errors import ConfigurationError
 
 _BAD_ARGUMENTS = 2
@@ -17,6 +17,9 @@ _UsageError = next(cls for cls in typer.BadParameter.__mro__ if cls.__name__ == 
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
+app.command()(serve.serve)
+app.command()(evaluate.evaluate)
+app.command()(estimate.estimate)
 app.command()(check.check)
 app.command()(new.new)
 app.command()(gate.gate)

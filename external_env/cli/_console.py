@@ -1,16 +1,20 @@
 """The terminal during a long command: progress, quiet libraries, and Ctrl-C."""
 
+import _thread
 import logging
 import signal
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
+import msgspec
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
 from rich.text import Text
 
 _SECONDS_BETWEEN_LINES = 2.0
@@ -26,8 +30,20 @@ def quiet_libraries() -> None:
     warnings.filterwarnings("ignore", category=DeprecationWarning)
 
 
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*header, box=None, padding=(0, 3, 0, 0))
+    for row in rows:
+        table.add_row(*(Text(cell, overflow="fold") for cell in row))
+    Console().print(table)
+
+
+def print_json(document: Any) -> None:
+    """Infinity and NaN become ``null``."""
+    print(msgspec.json.encode(document).decode())
+
+
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[int, str], None]]:
+def progress(total: int | None) -> Iterator[Callable[[int, str], None]]:
     """Yields ``show(done, text)``: a live bar on a terminal, a line now and then in a log."""
     console = Console(stderr=True)
     if not console.is_terminal:
@@ -83,3 +99,30 @@ def interruptible(wake: Callable[[], object]) -> Iterator[threading.Event]:
         yield interrupted
     finally:
         restore()
+
+
+class _BrokenOff(BaseException):
+    pass
+
+
+@contextmanager
+def broken_off(interrupted: threading.Event, grace_s: float | None) -> Iterator[None]:
+    """Leaves the block by force, if it is still going ``grace_s`` after the interruption."""
+    done = threading.Event()
+
+    def watch() -> None:
+        interrupted.wait()
+        if not done.wait(grace_s):
+            _thread.interrupt_main(signal.SIGUSR1)
+
+    def leave(*_: object) -> None:
+        if not done.is_set():
+            raise _BrokenOff
+
+    signal.signal(signal.SIGUSR1, leave)
+    threading.Thread(target=watch, daemon=True).start()
+    with suppress(_BrokenOff):
+        try:
+            yield
+        finally:
+            done.set()

@@ -7,10 +7,12 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from external_env.errors import ConfigurationError
 
 FORMAT_VERSION = 1
+SERVER = "server"
 _RUN_FILE = "external_env_run.json"
 
 
@@ -26,6 +28,8 @@ class Settings:
     seed: int = 0
     runners: int = 0
     aggregators: int = 0
+    spaces: dict[str, Any] | None = None
+    """If set, the env is a server with these, and ``serving`` is ``SERVER``."""
 
     def describe(self) -> str:
         task = self.serving if self.env is None else f"{self.env} ({self.serving})"

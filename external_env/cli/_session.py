@@ -8,6 +8,7 @@ import time
 import traceback
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +16,17 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 from external_env._loading import NamedServing, is_multi_agent, load
 from external_env.cli import _console, _curve
+from external_env.cli._launch import Job
 from external_env.cli._run import Row, Run, RunFolder
+from external_env.core import space_format
 from external_env.errors import ConfigurationError, PolicyFailed, ServingFailed, ServingFinished
 from external_env.rllib import private_ray, recipe
 from external_env.rllib._bridge import Progress
-from external_env.rllib._training import Goal, iterations, stop_serving
+from external_env.rllib._training import Goal, iterations, server_addresses, stop_serving
+from external_env.rllib.recipes import own_policy
 
-_SECONDS_BETWEEN_CHECKPOINTS = 60.0
+# How long remote runners get to finish the iteration after Ctrl-C.
+_GRACE_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -35,25 +40,18 @@ class Outcome:
         return {"interrupt": 130, "error": 3}.get(self.stopped_by, int(self.reached is False))
 
 
-def train_and_save(
-    run: Run,
-    source: RunFolder | None,
-    folder: RunFolder,
-    max_steps: int,
-    stop_return: float | None,
-    ray_address: str | None,
-) -> Outcome:
+def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: Job) -> Outcome:
     """Adds to ``run``, and saves it in ``folder`` however the training ends."""
     _console.quiet_libraries()
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(1)  # The recipes' networks are small; more threads slow them down.
-    goal = Goal(max_steps, stop_return)
+    use_one_thread()
+    stop_return = job.stop_return
+    goal = Goal(job.max_steps or sys.maxsize, stop_return)
     with ExitStack() as stack:
         try:
             # Actors mostly wait for one another, so they may outnumber the cores.
             actors = run.settings.runners + run.settings.aggregators
             cpus = max(os.cpu_count() or 1, actors + 1)
-            stack.enter_context(private_ray(ray_address, num_cpus=cpus))
+            stack.enter_context(private_ray(job.ray_address, num_cpus=cpus))
         except ConnectionError as error:  # Ray's AuthenticationError is one too.
             raise ConfigurationError(f"Cannot use the Ray cluster: {error}") from error
         algo = _build(run, source)
@@ -63,11 +61,18 @@ def train_and_save(
             _console.interruptible(functools.partial(stop_serving, algo))
         )
         print(f"{'Resuming' if source else 'Training'} {run.settings.describe()}", file=sys.stderr)
-        session = _Session(algo, run, folder)
+        if job.server is not None:
+            announce(server_addresses(algo), folder.path)
+        session = _Session(algo, run, folder, job)
         stopped_by = session.train(goal, interrupted)
         folder.save(run, algo.save)
         _curve.draw(run, stop_return, folder.curve)
     return Outcome(None if stop_return is None else goal.reached(session.progress), stopped_by)
+
+
+def use_one_thread() -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # The recipes' networks are small; more threads slow them down.
 
 
 def _build(run: Run, source: RunFolder | None) -> Any:
@@ -75,11 +80,21 @@ def _build(run: Run, source: RunFolder | None) -> Any:
     try:
         if source is not None:  # With its own config: a later release's recipe may not fit it.
             return Algorithm.from_checkpoint(str(source.checkpoint))
-        many = is_multi_agent(load(settings.serving))
+        if settings.spaces is None:
+            many = is_multi_agent(load(settings.serving))
+        else:
+            many = "agents" in settings.spaces
         config = recipe(settings.algo, stack=settings.stack, seed=settings.seed, multi_agent=many)
         config.env_runners(num_env_runners=settings.runners)
         config.learners(num_aggregator_actors_per_learner=settings.aggregators)
-        serving = {"serving": settings.serving, "env": settings.env, "seed": settings.seed}
+        serving: dict[str, Any] = {
+            "serving": settings.serving,
+            "env": settings.env,
+            "seed": settings.seed,
+        }
+        if settings.spaces is not None:
+            serving["spaces"] = settings.spaces
+            _give_each_kind_a_policy(config, settings.spaces)
         config.environment(NamedServing, env_config=serving).debugging(log_level="ERROR")
         return config.build_algo()
     except ConfigurationError:
@@ -90,11 +105,25 @@ def _build(run: Run, source: RunFolder | None) -> Any:
         ) from error
 
 
+def _give_each_kind_a_policy(config: Any, described: dict[str, Any]) -> None:
+    """Agents share one policy, unless their spaces differ."""
+    first, *others = space_format.from_json(described).pairs.values()
+    if any(pair != first for pair in others):
+        names = {str(agent["id"]) for agent in described["agents"]}
+        config.multi_agent(policies=names, policy_mapping_fn=own_policy)
+
+
+def announce(addresses: list[str], folder: Path | None) -> None:
+    print(f"Listening on {', '.join(addresses)}", file=sys.stderr, flush=True)
+    if folder is not None:
+        (folder / "address").write_text(f"{addresses[0]}\n")
+
+
 class _Session:
     """Keeps the run's record in step with the algorithm."""
 
-    def __init__(self, algo: Any, run: Run, folder: RunFolder) -> None:
-        self._algo, self._run, self._folder = algo, run, folder
+    def __init__(self, algo: Any, run: Run, folder: RunFolder, job: Job) -> None:
+        self._algo, self._run, self._folder, self._job = algo, run, folder, job
         last = run.history[-1]
         self.progress = Progress(last.steps, last.episodes)
         self.progress.recent_returns.extend(run.recent_returns)
@@ -104,7 +133,8 @@ class _Session:
     def train(self, goal: Goal, interrupted: threading.Event) -> str:
         """Returns what stopped it."""
         try:
-            self._iterate(goal, interrupted)
+            with _console.broken_off(interrupted, _GRACE_S if self._run.settings.runners else None):
+                self._iterate(goal, interrupted)
             stopped_by = "stop_return" if goal.reached(self.progress) else "max_steps"
         except ServingFinished:
             stopped_by = "serving_finished"
@@ -118,13 +148,13 @@ class _Session:
         return "interrupt" if interrupted.is_set() else stopped_by
 
     def _iterate(self, goal: Goal, interrupted: threading.Event) -> None:
-        with _console.progress(goal.max_steps) as show:
+        with _console.progress(self._job.max_steps) as show:
             for _ in iterations(self._algo, goal, self.progress):
                 self._record()
                 show(self.progress.steps, self._run.history[-1].describe())
                 if interrupted.is_set():
                     return
-                if time.monotonic() - self._saved >= _SECONDS_BETWEEN_CHECKPOINTS:
+                if time.monotonic() - self._saved >= self._job.checkpoint_every_s:
                     self._folder.save(self._run, self._algo.save)
                     self._saved = time.monotonic()
 

@@ -10,7 +10,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import cast
+from contextlib import suppress
+from typing import Protocol, cast
 
 from external_env.core.episodes import Episodes
 from external_env.core.intake import Call
@@ -48,6 +49,17 @@ Notice = tuple[Event, ...]
 """What one call, or one time-out, has made happen in one episode. Nobody waits for it."""
 
 
+class Witness(Protocol):
+    """Hears of every event once it has happened, whether or not anything samples the env."""
+
+    def admit(self) -> None:
+        """May raise, to refuse a call."""
+
+    def note(self, events: Sequence[Event]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Broker:
     """Any number of threads may use the callers' methods; one at a time, the sampler's."""
 
@@ -64,6 +76,7 @@ class Broker:
         self.max_policy_lag = max_policy_lag
         self.slows_callers = True
         """Off where the callers share a thread: they must look at ``has_room`` themselves."""
+        self.witness: Witness | None = None
         self._episodes = episodes
         self._max_backlog = max_backlog
         self.action_timeout_s = action_timeout_s
@@ -164,11 +177,12 @@ class Broker:
     def close(self, patience_s: float) -> bool:
         """Wakes every waiter. Returns False if ``run()`` is still going after ``patience_s``."""
         self._shut("the env was closed")
-        thread = self._thread
-        if thread is None or thread is threading.current_thread():
-            return True
-        thread.join(patience_s)
-        return not thread.is_alive()
+        thread = None if self._thread is threading.current_thread() else self._thread
+        if thread is not None:
+            thread.join(patience_s)
+        if self.witness is not None:
+            self.witness.close()
+        return thread is None or not thread.is_alive()
 
     # The sampler's side.
 
@@ -223,6 +237,8 @@ class Broker:
             if request.outcome is not None:
                 return False
             self._episodes.answer(request.turns, choices, self.clock())
+            if self.witness is not None:
+                self.witness.note(request.turns)
             self._settle(request, choices)
             return True
 
@@ -251,6 +267,9 @@ class Broker:
                 self._refuse(request, EnvClosed(f"{request.call}: {because}."))
             for events in self._episodes.abandon_all(self.clock()):
                 self._notify(events)
+            if self.witness is not None:
+                with suppress(ExternalEnvError):  # close() tries again, and has someone to tell.
+                    self.witness.close()
             self._has_work.notify_all()
             self._has_room.notify_all()
 
@@ -268,6 +287,8 @@ class Broker:
     def _admit(self, call: Call) -> float:
         if self.is_closed:
             raise EnvClosed(f"{call}: {self._closed_because}.")
+        if self.witness is not None:
+            self.witness.admit()
         return self._expire()
 
     def _admit_when_room(self, call: Call) -> float:
@@ -290,6 +311,8 @@ class Broker:
 
     def _notify(self, events: Sequence[Event]) -> None:
         if events:
+            if self.witness is not None:
+                self.witness.note(events)
             self._queue.append(tuple(events))
             self._has_work.notify()
 

@@ -44,6 +44,7 @@ class Returns(NamedTuple):
 class _Round:
     """One env step: actions with no reward between them, and at most one from each agent."""
 
+    number: int
     incomplete_steps: int = 0
     is_open: bool = True
 
@@ -128,7 +129,7 @@ class Play:
             or not round_.is_open
             or any(turn.completed and players[turn.agent].round is round_ for turn, _ in decided)
         ):
-            round_ = self._round = _Round()
+            round_ = self._round = _Round(round_.number + 1 if round_ else 0)
         round_.incomplete_steps += len(decided)
         for turn, choice in decided:
             if turn.completed is None:
@@ -217,7 +218,8 @@ class Play:
             observation,
             ending,
             agent,
-            counts=not player.round.incomplete_steps,
+            not player.round.incomplete_steps,
+            player.round.number,
         )
         player.reward, player.info = 0.0, {}
         return step

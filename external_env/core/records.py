@@ -39,7 +39,7 @@ class Choice:
     weights_version: int | None = None
     """``None`` unless the policy chose."""
     unclipped: Any = None
-    """What a policy in another process drew, if that lay outside the space."""
+    """What the policy drew, on the env's scale, if that lay outside the space."""
     note: Any = None
     """Whatever the consumer that chose wants to find here again."""
 
@@ -59,6 +59,8 @@ class Step:
     agent: Agent = ONLY_AGENT
     counts: bool = True
     """Agents that act together make one env step. It is counted with the last of their steps."""
+    env_t: int = 0
+    """The env step in which the action was taken."""
     is_amended: bool = False
     """Whether a late reward has been added since the step was completed."""
 

@@ -107,10 +107,12 @@ class PolicyServer(ExternalEnv):
 
     def close(self) -> None:
         """Tells waiting clients, and frees the port."""
-        super().close()
-        with self.__lock:
-            if self.__listener is not None:
-                self.__listener.close()
+        try:
+            super().close()
+        finally:
+            with self.__lock:
+                if self.__listener is not None:
+                    self.__listener.close()
 
     def _declare_spaces(self) -> Spaces:
         return self.__spaces

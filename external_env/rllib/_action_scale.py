@@ -29,6 +29,16 @@ class ActionScale:
         """Takes an action from RLlib's connectors. Raises on NaN: it must not reach a plant."""
         return self._read(values.map_leaves(_leaf_to_env, self._space, action), [])
 
+    def unclipped(self, drawn: Any) -> Any:
+        """An action that the policy drew, on the env's scale, if it lies outside a plain Box."""
+        box = self._space
+        if not (
+            isinstance(box, spaces.Box) and self._is_stretched(box) and np.abs(drawn).max() > 1
+        ):
+            return None
+        middle = box.high.astype(np.float64) / 2 + box.low.astype(np.float64) / 2
+        return (middle + np.reshape(drawn, box.shape) * _radius(box)).astype(box.dtype)
+
     def to_env_logp(self, logp: float | None) -> float | None:
         return None if logp is None else float(logp) - self.log_stretch
 
@@ -46,10 +56,10 @@ class ActionScale:
         return all(exists)
 
     def _log_stretch(self, leaf: Any) -> float:
-        is_stretched = (
-            leaf.dtype in (np.float32, np.float64) and self._normalize and leaf.is_bounded()
-        )
-        return float(np.log(_radius(leaf)).sum()) if is_stretched else 0.0
+        return float(np.log(_radius(leaf)).sum()) if self._is_stretched(leaf) else 0.0
+
+    def _is_stretched(self, leaf: Any) -> bool:
+        return leaf.dtype in (np.float32, np.float64) and self._normalize and leaf.is_bounded()
 
     def _leaf_to_policy(self, leaf: Any, value: Any) -> Any:
         if not isinstance(leaf, spaces.Box):
@@ -58,7 +68,7 @@ class ActionScale:
             return value
         if np.issubdtype(leaf.dtype, np.integer):
             return value.astype(np.int64) - leaf.low
-        if leaf.dtype not in (np.float32, np.float64):
+        if not self._is_stretched(leaf):
             return value
         middle = leaf.high.astype(np.float64) / 2 + leaf.low.astype(np.float64) / 2
         return ((value - middle) / _radius(leaf)).astype(leaf.dtype)

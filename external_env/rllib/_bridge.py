@@ -1,6 +1,7 @@
 """What the two runners have in common: the way from an ``ExternalEnv`` to chunks of steps."""
 
 import abc
+import logging
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,7 @@ from external_env.core.records import ONLY_AGENT, Agent, Choice, Chooser, Chunk,
 from external_env.core.runner import ExportedPolicy
 from external_env.core.sampler import Consumer, Sampler
 from external_env.env import ExternalEnv, broker_of, desk_of
-from external_env.errors import ConfigurationError
+from external_env.errors import ConfigurationError, PolicyFailed
 from external_env.rllib._action_scale import ActionScale
 from external_env.rllib._ahead import RunAhead
 
@@ -68,6 +69,7 @@ class Bridge(Consumer, abc.ABC):
         self._progress = Progress()
         self.ahead = RunAhead(broker_of(self.env))
         self.policy_lag = 0
+        self.explores, self.keeps_nothing = True, False
         self._uses_vtrace = bool(getattr(config, "vtrace", False))
 
     @property
@@ -77,6 +79,15 @@ class Bridge(Consumer, abc.ABC):
     @abc.abstractmethod
     def export_policy(self) -> ExportedPolicy:
         """Any thread may call this."""
+
+    def serve_only(self) -> None:
+        """Answers the env's calls and keeps no step, until it raises ``ServingFinished``."""
+        self.keeps_nothing, self.explores = True, self._config.explore
+        while True:
+            try:
+                self._next_chunks(Quota(1, Unit.STEPS), None)
+            except PolicyFailed:  # Its caller has been told.
+                logging.getLogger(__name__).exception("The policy failed")
 
     def stop(self) -> None:
         try:
@@ -95,7 +106,7 @@ class Bridge(Consumer, abc.ABC):
 
     def keeps(self, episode: Episode) -> bool:
         # Evaluation trains on nothing, and would wait for ever for an episode that it may count.
-        return episode.training_enabled or self._config.in_evaluation
+        return (episode.training_enabled or self._config.in_evaluation) and not self.keeps_nothing
 
     def default_quota(self) -> Quota:
         whole = self._config.batch_mode == "complete_episodes"

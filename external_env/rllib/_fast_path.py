@@ -88,20 +88,16 @@ class FastPath:
             return [self._bridge.random_choice(turn.agent) for turn in turns]
         logits = self._logits([turn.observation for turn in turns])
         actions, logps = self._draw(logits)
-        stretch = self._scale.log_stretch
-        return [
-            Choice(
-                for_env,
-                Chooser.POLICY,
-                logp - stretch,
-                version,
-                None,
-                _Output(action, row, logp, version),
+        stretch, choices = self._scale.log_stretch, []
+        for for_env, action, row, logp in zip(
+            self._for_env(actions), actions, logits.numpy(), logps, strict=True
+        ):
+            unclipped = None if self._is_discrete else self._scale.unclipped(action)
+            output = _Output(action, row, logp, version)
+            choices.append(
+                Choice(for_env, Chooser.POLICY, logp - stretch, version, unclipped, output)
             )
-            for for_env, logp, action, row in zip(
-                self._for_env(actions), logps, actions, logits.numpy(), strict=True
-            )
-        ]
+        return choices
 
     def conclude(self, exit_: Exit) -> None:
         """No connector needs to see the last observation."""
@@ -125,7 +121,15 @@ class FastPath:
                 self._handed[chunk.episode] = handed
         return episodes
 
-    def _logits(self, observations: list[np.ndarray]) -> torch.Tensor:
+    def logps(self, observations: Any, env_actions: np.ndarray) -> tuple[Any, Any, np.ndarray]:
+        """The actions on the policy's scale, the network's outputs, and the log-probabilities."""
+        actions = self._scale.to_policy(env_actions)
+        exists = (actions >= 0) & (actions < self._space.n) if self._is_discrete else True
+        logits = self._logits(observations)
+        own = self._distribution.from_logits(logits).logp(torch.from_numpy(actions * exists))
+        return actions, logits.numpy(), np.where(exists, own.numpy(), -np.inf)
+
+    def _logits(self, observations: Any) -> torch.Tensor:
         with torch.no_grad():
             return self._network(torch.from_numpy(np.array(observations, np.float32)))
 
@@ -158,16 +162,12 @@ class FastPath:
             return []
         choices = [step.choice for step in steps]
         given = np.array([c.action if c.unclipped is None else c.unclipped for c in choices])
-        actions = self._scale.to_policy(given)
-        exists = (actions >= 0) & (actions < self._space.n) if self._is_discrete else True
-        logits = self._logits([step.observation for step in steps])
-        own = self._distribution.from_logits(logits).logp(torch.from_numpy(actions * exists))
-        logps = np.where(exists, own.numpy(), -np.inf)
+        actions, logits, logps = self.logps([step.observation for step in steps], given)
         for i, choice in enumerate(choices):
             if (logp := self._bridge.logp_for_learner(choice)) is not None:
                 logps[i] = logp + self._scale.log_stretch
         version = self._runner._weights_seq_no
-        return [_Output(*row, version) for row in zip(actions, logits.numpy(), logps, strict=True)]
+        return [_Output(*row, version) for row in zip(actions, logits, logps, strict=True)]
 
     def _episode(self, handed: _Handed, rows: list[tuple[Step, _Output]]) -> SingleAgentEpisode:
         first, lookback = rows[0][0].index, len(handed.lookback)

@@ -91,7 +91,6 @@ class ModuleBridge(Bridge):
         self.changing_weights = threading.Lock()
         self._exporter: Exporter | None = None
         self._fast_path: FastPath | None = None
-        self.explores = True
         self.acts_at_random = False
         self._random_actions = {a: copy.deepcopy(p.action) for a, p in self.spaces.pairs.items()}
         for space in self._random_actions.values():
@@ -132,6 +131,10 @@ class ModuleBridge(Bridge):
         with self.changing_weights:
             return self._exporter.snapshot(self.explores)
 
+    def proposed_logp(self, turn: Turn) -> float:
+        output = self._live[turn.episode].tracks[turn.agent].proposed
+        return float(output.extras.get(Columns.ACTION_LOGP, math.nan)) if output else math.nan
+
     def random_choice(self, agent: Agent) -> Choice:
         action = self._random_actions[self.spaces.key(agent)].sample()
         return Choice(action, Chooser.POLICY, None, self.weights_version)
@@ -159,7 +162,9 @@ class ModuleBridge(Bridge):
             if choice is None:
                 scale = self.scale(turn.agent)
                 logp = scale.to_env_logp(extras.get(Columns.ACTION_LOGP))
-                choice = Choice(scale.to_env(for_env), Chooser.POLICY, logp, version)
+                choice = Choice(
+                    scale.to_env(for_env), Chooser.POLICY, logp, version, scale.unclipped(action)
+                )
             else:
                 action = self._in_place_of(action, turn.agent, choice)
                 if Columns.ACTION_LOGP in extras:

@@ -75,6 +75,10 @@ class PolicyBridge(Bridge):
     def export_policy(self) -> ExportedPolicy:
         raise refusal("it is on RLlib's old API stack")
 
+    def proposed_logp(self, turn: Turn) -> float:
+        *_, extras = self._live[turn.episode].tracks[turn.agent].proposed.output
+        return float(extras.get(SampleBatch.ACTION_LOGP, math.nan))
+
     def take_metrics(self) -> list[RolloutMetrics]:
         metrics, self._metrics = self._metrics, []
         return metrics
@@ -142,7 +146,8 @@ class PolicyBridge(Bridge):
                     self.scale(turn.agent).to_env(for_env),
                     Chooser.POLICY,
                     self.scale(turn.agent).to_env_logp(self._true_logp(policy, extras)),
-                    policy.num_grad_updates,
+                    int(policy.num_grad_updates),
+                    self.scale(turn.agent).unclipped(action),
                 )
             else:
                 action = self._in_place_of(action, turn.agent, choice)

@@ -35,8 +35,17 @@ def iterations(algo: Any, goal: Goal, progress: Progress) -> Iterator[dict[str, 
 
 def stop_serving(algo: Any) -> None:
     """From another thread: gets the local runner out of ``sample()``, however silent its env."""
-    if (bridge := algo.env_runner._bridge) is not None:
+    if (bridge := getattr(algo.env_runner, "_bridge", None)) is not None:
         bridge.env._release_sampler()
+
+
+def server_addresses(algo: Any) -> list[str]:
+    """Of an algorithm whose envs are servers."""
+    group = algo.env_runner_group
+    is_local = not group.num_remote_workers()
+    return sorted(
+        group.foreach_env_runner(lambda r: r._bridge.env.address, local_env_runner=is_local)
+    )
 
 
 def _take_progress(runner: Any) -> Progress:

@@ -69,6 +69,10 @@ def shared_policy(*_: Any, **__: Any) -> str:
     return SHARED_POLICY
 
 
+def own_policy(agent: Any, *_: Any, **__: Any) -> str:
+    return str(agent)
+
+
 def flatten_unless_box(env: Any, all_spaces: Any = None, device: Any = None) -> list[Any]:
     """The new stack's networks take only a Box; the old stack flattens by itself."""
     return _flatten(env, all_spaces, multi_agent=False, masked=False)

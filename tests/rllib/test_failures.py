@@ -232,7 +232,7 @@ def test_after_a_time_out_the_episode_is_as_before(
     def time_out_and_go_on(observation=99):
         if observation == 99:
             env.log_returns(episode, 2, {"b": 2})
-            broker_of(env)._time_out(broker_of(env)._queue[-1])  # As the caller's timer would.
+            broker_of(env).time_out(broker_of(env)._queue[-1])  # As the caller's timer would.
             assert type(asking.exception(PATIENCE_S)) is ee.ActionTimeout
             env.log_returns(episode, 4)
             env.log_action(episode, [1], 3)

@@ -1,0 +1,161 @@
+"""Reads a recording episode by episode, holding only those that were open at the same time."""
+
+import json
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import tree
+
+from external_env._recording import table
+from external_env.core.records import ONLY_AGENT
+from external_env.core.spaces import Spaces
+from external_env.errors import ConfigurationError
+
+_ROWS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode of one agent. Each column is an array, or a nest of them, by step."""
+
+    eps_id: str
+    observations: Any
+    actions: Any
+    drawn_actions: Any
+    """Before a policy's action was clipped into the space."""
+    rewards: np.ndarray
+    next_observations: Any
+    logps: np.ndarray
+    """NaN where unknown."""
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.terminated[-1] or self.truncated[-1])
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The files that were there when it was opened."""
+
+    files: list[Path]
+    spaces: Spaces
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Recording":
+        path = Path(path).absolute()
+        files = [path] if path.is_file() else files_in(path)
+        if not files:
+            raise ConfigurationError(f"There is no recording in {path}: it has no .parquet file.")
+        spaces = spaces_in(files[0])
+        for file in files:
+            if spaces_in(file) != spaces:
+                raise ConfigurationError(f"{file} has other spaces than {files[0]}.")
+        return cls(files, spaces)
+
+    def count_steps(self) -> tuple[int, int]:
+        """All of them, and those whose behaviour probability is unknown."""
+        columns = (pyarrow.parquet.read_table(f, columns=["action_logp"])[0] for f in self.files)
+        steps, unknown = np.sum([(len(column), column.null_count) for column in columns], axis=0)
+        return int(steps), int(unknown)
+
+    def batches(self) -> Iterator[Any]:
+        for file in self.files:
+            yield from batches_in(file)
+
+    def episodes(self, batches: Iterable[Any]) -> Iterator[Trajectory]:
+        """For one agent. In the order that they ended, and then those that never did."""
+        pieces: dict[str, list[Any]] = {}
+        for batch in batches:
+            columns = self._columns(batch)
+            rows: dict[str, list[int]] = {}
+            for i, eps_id in enumerate(batch["eps_id"].to_pylist()):
+                rows.setdefault(eps_id, []).append(i)
+            for eps_id, own in sorted(rows.items(), key=lambda item: item[1][-1]):
+                piece = [_take(column, np.array(own)) for column in columns]
+                pieces.setdefault(eps_id, []).append(piece)
+                if piece[-1][-1] or piece[-2][-1]:
+                    yield _joined(eps_id, pieces.pop(eps_id))
+        for eps_id, unfinished in pieces.items():
+            yield _joined(eps_id, unfinished)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Step by step, for any number of agents, with values of the spaces' own types."""
+        nested = {"obs": "observation", "new_obs": "observation", "actions": "action"}
+        for batch in self.batches():
+            plain = batch.select([name for name in batch.schema.names if name not in nested])
+            for i, row in enumerate(plain.to_pylist()):
+                row["agent"] = agent = json.loads(row.get("agent_json", "null"))
+                for name, what in nested.items():
+                    value = table.from_column(self.spaces, agent, what, batch[name].slice(i, 1))
+                    row[name] = _take(value, 0)
+                yield row
+
+    def games(self) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+        """For many agents: each episode's id, and its rows in the order that the agents acted."""
+        ids = (eps_id for batch in self.batches() for eps_id in batch["eps_id"].to_pylist())
+        sizes = Counter(ids)
+        rows: dict[str, list[dict[str, Any]]] = {}
+        for row in self.rows():
+            eps_id = row["eps_id"]
+            rows.setdefault(eps_id, []).append(row)
+            if len(rows[eps_id]) == sizes[eps_id]:
+                yield eps_id, sorted(rows.pop(eps_id), key=lambda row: row["env_t"])
+
+    def _columns(self, batch: Any) -> list[Any]:
+        def nest(what: str, name: str) -> Any:
+            return table.from_column(self.spaces, ONLY_AGENT, what, batch[name])
+
+        def flat(name: str) -> np.ndarray:
+            return np.asarray(batch[name].to_numpy(zero_copy_only=False))
+
+        drawn = "unclipped_actions" if "unclipped_actions" in batch.schema.names else "actions"
+        return [
+            *(nest("observation", "obs"), nest("action", "actions"), nest("action", drawn)),
+            *(flat("rewards"), nest("observation", "new_obs"), flat("action_logp")),
+            *(flat("terminateds"), flat("truncateds")),
+        ]
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("*.parquet") if not file.name.startswith((".", "_")))
+
+
+def spaces_in(file: Path) -> Spaces:
+    try:
+        return table.spaces_of(pyarrow.parquet.read_schema(file), file)
+    except (OSError, pa.ArrowException) as error:
+        raise ConfigurationError(f"Cannot read {file}: {error}") from error
+
+
+def batches_in(file: str | Path, shard: int = 0, shards: int = 1) -> Iterator[Any]:
+    """The file's rows, of the episodes in one shard."""
+    with pyarrow.parquet.ParquetFile(file) as opened:
+        for batch in opened.iter_batches(_ROWS_AT_ONCE):
+            if shards > 1:
+                ids = batch["eps_id"].to_pylist()
+                batch = batch.filter([zlib.crc32(i.encode()) % shards == shard for i in ids])
+            if len(batch):
+                yield batch
+
+
+def _take(column: Any, rows: Any) -> Any:
+    if isinstance(column, np.ndarray):
+        return column[rows]
+    return tree.map_structure(lambda leaf: leaf[rows], column)
+
+
+def _joined(eps_id: str, pieces: list[list[Any]]) -> Trajectory:
+    columns = pieces[0]
+    if len(pieces) > 1:
+        columns = tree.map_structure(lambda *parts: np.concatenate(parts), *pieces)
+    return Trajectory(eps_id, *columns)

@@ -1,0 +1,28 @@
+"""Puts our estimators into RLlib's offline evaluation."""
+
+import os
+from typing import Any
+
+from external_env.errors import ConfigurationError
+from external_env.offline._estimate import open_for_estimates
+
+
+def add_estimates(config: Any, path: str | os.PathLike[str], *, interval: int = 1) -> Any:
+    """Has training estimate its policy's value from a recording, with the config's ``gamma``.
+
+    Every ``interval`` iterations, ``result["evaluation"]["offline_eval_runners"]`` holds ``loss``,
+    and each estimator with the fields of an ``Estimate``. Returns the config.
+    """
+    if not (hasattr(config, "offline_evaluation_type") and config.enable_rl_module_and_learner):
+        raise ConfigurationError("Offline evaluation needs the new API stack, and a newer Ray.")
+    from external_env.offline._runner import EstimateRunner, Unread
+
+    recording, _ = open_for_estimates(path, 1.0)
+    overrides = dict(config.evaluation_config or {})
+    overrides |= {"input_": [str(file) for file in recording.files], "prelearner_class": Unread}
+    return config.evaluation(
+        evaluation_config=overrides,
+        offline_evaluation_interval=interval,
+        offline_evaluation_type="is",
+        offline_eval_runner_class=EstimateRunner,
+    )

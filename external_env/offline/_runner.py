@@ -1,0 +1,51 @@
+"""The runner behind ``add_estimates``. Checkpoints name these classes, so they stay here."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
+from ray.rllib.offline.offline_policy_evaluation_runner import OfflinePolicyEvaluationRunner
+from ray.rllib.utils.metrics import DATASET_NUM_ITERS_EVALUATED
+
+from external_env._recording.reader import Recording, spaces_in
+from external_env.core.records import ONLY_AGENT
+from external_env.env import ExternalEnv
+from external_env.errors import ConfigurationError
+from external_env.offline._estimate import add_up, conclude
+from external_env.rllib._checkpoints import bare_runner
+from external_env.rllib._player import Player
+
+
+class Unread:
+    """RLlib wants a class to map its data set with. That takes each row for an episode."""
+
+    def __call__(self, batch: Any) -> Any:
+        return batch
+
+
+class EstimateRunner(OfflinePolicyEvaluationRunner):
+    """Reads the whole recording itself, since averaging several runners' ratios would be wrong."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        files = [Path(file) for file in self.config.input_]
+        recording = Recording(files, spaces_in(files[0]))
+        env = ExternalEnv(*recording.spaces.pairs[ONLY_AGENT])
+        player = Player.for_scoring(functools.partial(self._runner, env))
+        episodes = recording.episodes(recording.batches())
+        estimates = conclude(add_up(episodes, player.logps, self.config.gamma))
+        numbers = {name: dataclasses.asdict(estimate) for name, estimate in estimates.items()}
+        self.metrics.log_dict(numbers | {"loss": estimates.loss}, window=1)
+        self.metrics.log_value((ALL_MODULES, DATASET_NUM_ITERS_EVALUATED), 1, reduce="sum")
+        return self.metrics.reduce()
+
+    def _runner(self, env: ExternalEnv, *, explore: bool) -> Any:
+        runner = bare_runner(self.config, env, explore=explore)
+        if any(hasattr(each, "_update_stats") for each in runner._env_to_module.connectors):
+            raise ConfigurationError(
+                "RLlib does not pass a MeanStdFilter's statistics to offline evaluation. Call "
+                "estimate_value() on a checkpoint instead."
+            )
+        runner.module.set_state(self.module[DEFAULT_MODULE_ID].get_state(inference_only=True))
+        return runner

@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass, field
 
 import pytest
+from gymnasium import spaces
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -16,8 +17,9 @@ from hypothesis.stateful import (
 )
 
 import external_env as ee
+from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import Rig, strategies
-from tests.helpers import PATIENCE_S, broker_of, passive_env
+from tests.helpers import NUMBER, PATIENCE_S, broker_of, passive_env
 
 TIMEOUT_S = 10
 # Few ids, so that calls often meet an open, an ended or a reused one.
@@ -79,9 +81,9 @@ class Model:
 
 
 class Calls(RuleBasedStateMachine):
-    def __init__(self, stack):
+    def __init__(self, stack, client_mode):
         super().__init__()
-        self.stack = stack
+        self.stack, self.client_mode = stack, client_mode
         self.rig = None
         self.observations = iter(range(1, 10**6))
 
@@ -93,11 +95,21 @@ class Calls(RuleBasedStateMachine):
     )
     def set_up(self, max_concurrent, max_backlog, mode, fragment_length):
         self.model, self.mode, self.fragment_length = Model(max_concurrent), mode, fragment_length
-        self.env = passive_env(
-            max_concurrent=max_concurrent, max_backlog=max_backlog, episode_timeout_s=TIMEOUT_S
+        options = {"max_concurrent": max_concurrent, "max_backlog": max_backlog}
+        if self.client_mode:
+            self.sampled = ee.PolicyServer(spaces.Discrete(4), NUMBER, port=0, **options)
+            self.env = ee.PolicyClient(self.sampled.address, self.client_mode)
+        else:
+            self.env = self.sampled = passive_env(episode_timeout_s=TIMEOUT_S, **options)
+        broker_of(self.sampled).clock = lambda: self.model.now
+        policy = PGTorchRLModule if self.client_mode == "local" else "random"
+        self.rig = Rig(
+            self.sampled,
+            self.stack,
+            policy=policy,
+            batch_mode=mode,
+            fragment_length=fragment_length,
         )
-        broker_of(self.env).clock = lambda: self.model.now
-        self.rig = Rig(self.env, self.stack, batch_mode=mode, fragment_length=fragment_length)
         self.batches = []
         self.trainer = threading.Thread(
             target=lambda: self.batches.extend(self.rig.sample_all()), daemon=True
@@ -158,7 +170,8 @@ class Calls(RuleBasedStateMachine):
         self.env.end_episode(episode_id, [observation], truncated=ending == "truncated")
         self.model.end(episode_id, observation, ending)
 
-    @precondition(has_open)
+    # A client sends a reward with the next call, so a server's clock sees other times.
+    @precondition(lambda self: self.has_open() and not self.client_mode)
     @rule(seconds=st.sampled_from([1, 5]))
     def time_passes(self, seconds):
         self.model.wait(seconds)
@@ -191,7 +204,9 @@ class Calls(RuleBasedStateMachine):
         if self.rig is None:
             return
         self.env.close()
+        self.sampled.close()
         self.trainer.join(PATIENCE_S)
+        self.rig.runner.stop()
         for episode_id in list(self.model.open):
             self.model.end(episode_id)
         self.check_sizes()
@@ -225,6 +240,8 @@ class Calls(RuleBasedStateMachine):
 
 # It is RLlib, on the trainer's thread, that draws from the random module.
 @pytest.mark.filterwarnings("ignore:Do not use the `random` module")
-@pytest.mark.parametrize("stack", ["new", "old"])
-def test_the_calls_agree_with_the_model(stack):
-    run_state_machine_as_test(lambda: Calls(stack))
+@pytest.mark.parametrize(
+    ("stack", "client_mode"), [("new", None), ("old", None), ("new", "remote"), ("new", "local")]
+)
+def test_the_calls_agree_with_the_model(stack, client_mode):
+    run_state_machine_as_test(lambda: Calls(stack, client_mode))

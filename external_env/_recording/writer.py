@@ -46,7 +46,7 @@ class Recorder:
         self._thread: threading.Thread | None = None
 
     def admit(self) -> None:
-        """Refuses a call while steps cannot be written, and slows a caller that outruns the disk."""
+        """Refuses a call while steps cannot be written, and slows one that outruns the disk."""
         if self._failure is not None or len(self._rows) >= 3 * self._enough:
             self._flush()
 

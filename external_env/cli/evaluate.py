@@ -33,7 +33,7 @@ def evaluate(
     plot: options.Plot = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Play a checkpoint's policy over seeded scenarios. Any number of workers gives the same bits."""
+    """Play a checkpoint's policy over seeded scenarios. Workers change no bit of it."""
     try:
         for_reset = None if reset_options is None else dict(json.loads(reset_options))
     except (ValueError, TypeError) as error:

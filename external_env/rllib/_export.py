@@ -29,7 +29,10 @@ class _Network(torch.nn.Module):
     def forward(self, obs: torch.Tensor) -> Any:
         if self._head == "q_values":
             return self.module.compute_q_values({Columns.OBS: obs})["qf_preds"]
-        return self.module._forward_exploration({Columns.OBS: obs})[Columns.ACTION_DIST_INPUTS]
+        outputs = self.module._forward_exploration({Columns.OBS: obs})
+        if Columns.ACTIONS in outputs:
+            raise refusal("its module chooses actions by itself")
+        return outputs[Columns.ACTION_DIST_INPUTS]
 
 
 class Exporter:
@@ -64,6 +67,8 @@ class Exporter:
                 input_names=["obs"],
                 **options,
             )
+        except CannotExport:
+            raise
         except Exception as error:
             hint = ' (the server needs the extra "local")' if "onnx is not" in str(error) else ""
             raise refusal(f"tracing it raised {type(error).__name__}: {error}{hint}") from error
@@ -101,7 +106,7 @@ def _head_of(module: Any) -> _Head:
     try:
         distribution = module.get_exploration_action_dist_cls().__name__
     except ValueError:
-        raise refusal("its module chooses actions by itself") from None
+        raise refusal("its module has no action distribution") from None
     if distribution not in _HEADS:
         raise refusal(f"its actions come from a {distribution}")
     return _HEADS[distribution]

@@ -201,7 +201,7 @@ def test_an_env_that_was_built_beforehand_is_refused():
 
 
 def test_a_runner_that_spoils_the_data_is_caught_too(monkeypatch):
-    monkeypatch.setattr(_bridge.Bridge, "_in_place_of", lambda self, sampled, action: sampled)
+    monkeypatch.setattr(_bridge.Bridge, "_in_place_of", lambda self, sampled, *_: sampled)
     report = check_adapter(loops.Logs, stacks=["old"], timeout_s=60)
     assert rules_with(report, Status.FAILED) == ["logged-actions-kept"]
     assert "Not your loop" in report.failures[0].cause

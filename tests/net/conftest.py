@@ -1,0 +1,68 @@
+import json
+import threading
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+
+import pytest
+from gymnasium import spaces
+
+from external_env import PolicyClient, PolicyServer, ServingFinished
+from external_env.rllib.pg.learner import PGTorchRLModule
+from external_env.testing import Rig
+from tests.helpers import NUMBER, PATIENCE_S
+
+
+class Served:
+    """A server on a free port, with a runner that samples it until it is closed."""
+
+    def __init__(self, cleanup, action_space, observation_space, rig_options, samples, **options):
+        self.server = PolicyServer(action_space, observation_space, **{"port": 0} | options)
+        self.rig = cleanup.enter_context(
+            Rig(self.server, **{"policy": PGTorchRLModule} | rig_options)
+        )
+        self._cleanup, self.batches = cleanup, []
+        self._trainer = threading.Thread(target=self._sample, daemon=True)
+        if samples:
+            self._trainer.start()
+            cleanup.callback(self.steps)
+
+    def client(self, mode="remote", address=None, **options):
+        client = PolicyClient(address or self.server.address, mode, **options)
+        return self._cleanup.enter_context(client)
+
+    def http(self, path, body=None, method="POST", **headers):
+        with closing(HTTPConnection("127.0.0.1", self.server.port, timeout=PATIENCE_S)) as link:
+            data = body if isinstance(body, bytes | None) else json.dumps(body)
+            link.request(method, path, data, {k.replace("_", "-"): v for k, v in headers.items()})
+            response = link.getresponse()
+            is_json = "json" in response.headers["Content-Type"]
+            return response.status, json.load(response) if is_json else response.read().decode()
+
+    def steps(self):
+        """Closes the server, and returns all that the learner got."""
+        self.server.close()
+        self._trainer.join(PATIENCE_S)
+        return [step for batch in self.batches for step in batch]
+
+    def _sample(self):
+        try:
+            while True:
+                self.batches.append(self.rig.sample())
+        except ServingFinished:
+            pass
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as cleanup:
+
+        def start(action_space=None, observation_space=NUMBER, rig=None, samples=True, **options):
+            action_space = spaces.Discrete(4) if action_space is None else action_space
+            return Served(cleanup, action_space, observation_space, rig or {}, samples, **options)
+
+        yield start
+
+
+@pytest.fixture(params=["remote", "local"])
+def mode(request):
+    return request.param

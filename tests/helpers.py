@@ -80,3 +80,23 @@ def wait_until_queued(env, count):
 
 def wait_until_slowed(env, callers=1):
     wait_until(lambda: len(broker_of(env)._has_room._waiters) == callers)
+
+
+def creator(make):
+    """For ``config.environment``, which takes a class but no function."""
+    return type("Creator", (), {"__new__": lambda *_: make()})
+
+
+def as_executed(space, action):
+    """What an action in a batch means to the env, worked out without the package's own code."""
+    if isinstance(space, spaces.Dict):
+        return {key: as_executed(child, action[key]) for key, child in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(as_executed, space, action))
+    if not isinstance(space, spaces.Box):
+        return action + getattr(space, "start", 0)
+    if not space.is_bounded():
+        return action
+    if space.dtype.kind == "i":
+        return space.low + action
+    return space.low + (action + 1) / 2 * (space.high - space.low)

@@ -21,6 +21,7 @@ from serving_adapters import (
     SimpleOffPolicyServing,
     SimpleServing,
 )
+from tests.helpers import as_executed
 
 lengths = st.lists(st.integers(1, 12), min_size=1, max_size=4)
 endings = st.lists(st.booleans(), min_size=1, max_size=3)
@@ -73,21 +74,6 @@ def cases(draw, adapter):
 def position(observation):
     episode, t = observation["position"] if isinstance(observation, dict) else observation
     return int(episode), int(t)
-
-
-def as_executed(space, action):
-    """What an action in a batch means to the env, worked out without the package's own code."""
-    if isinstance(space, gym.spaces.Dict):
-        return {key: as_executed(child, action[key]) for key, child in space.items()}
-    if isinstance(space, gym.spaces.Tuple):
-        return tuple(map(as_executed, space, action))
-    if not isinstance(space, gym.spaces.Box):
-        return action + getattr(space, "start", 0)
-    if not space.is_bounded():
-        return action
-    if space.dtype.kind == "i":
-        return space.low + action
-    return space.low + (action + 1) / 2 * (space.high - space.low)
 
 
 def as_stored(observation, stack):

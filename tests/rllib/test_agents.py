@@ -13,7 +13,7 @@ from external_env.testing import Rig, check_serving_env
 from mock_envs import CountingAgentsEnv, Life, MockEnv
 from serving_adapters import MultiAgentServing, SimpleServing
 from tests import games
-from tests.helpers import NUMBER
+from tests.helpers import NUMBER, creator
 
 LIVES = {"a": Life(), "b": Life(1, 4, num_actions=2), "c": Life(2, 3, truncated=True)}
 
@@ -156,9 +156,9 @@ def test_an_unknown_policy_is_named(make_rig):
     ],
 )
 def test_a_config_that_does_not_fit_the_agents_is_explained(build_algo, multi_agent, make, message):
-    creator = type("Creator", (), {"__new__": lambda *_: make()})
+    env_class = creator(make)
     with pytest.raises(ConfigurationError, match=message):
-        build_algo(recipe(multi_agent=multi_agent).environment(creator))
+        build_algo(recipe(multi_agent=multi_agent).environment(env_class))
 
 
 def test_agents_with_other_spaces_cannot_share_a_policy(build_algo, api_stack):

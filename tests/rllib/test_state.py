@@ -15,7 +15,7 @@ from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvTo
 from external_env.rllib import recipe
 from external_env.testing import Rig
 from mock_envs import MockRLModule
-from tests.helpers import Script, all_steps
+from tests.helpers import Script, all_steps, creator
 
 
 def interleaved(env, names="ab", length=7):
@@ -37,7 +37,7 @@ def interleaved(env, names="ab", length=7):
 def test_an_lstm_has_one_state_for_each_episode_across_fragments(build_algo, api_stack):
     def logits(names, fragment):
         config = recipe("ppo", stack=api_stack, seed=0).environment(
-            type("Creator", (), {"__new__": lambda *_: Script(lambda env: interleaved(env, names))})
+            creator(lambda: Script(lambda env: interleaved(env, names)))
         )
         model = {"use_lstm": True, "lstm_cell_size": 8, "fcnet_hiddens": [8], "max_seq_len": 3}
         config.rl_module(model_config=model) if api_stack == "new" else config.training(model=model)

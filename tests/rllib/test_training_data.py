@@ -15,7 +15,7 @@ from external_env.testing._rig import Rig, sampled_steps
 from mock_envs import MockEnv
 from serving_adapters import PartOffPolicyServing, SimpleServing
 from tests.games import Aim
-from tests.helpers import Script, all_steps, passive_env, play, transitions
+from tests.helpers import Script, all_steps, creator, passive_env, play, transitions
 
 
 def test_refilled_buffers_are_copied(make_rig):
@@ -267,8 +267,8 @@ def test_v_trace_gets_the_choosers_own_probability_where_it_is_known(make_rig, u
 
 
 def test_behavior_logp_is_a_density_on_the_envs_scale_whoever_chose(build_algo, api_stack):
-    creator = type("Creator", (), {"__new__": lambda *_: SimpleServing(Aim(), seed=0)})
-    config = recipe("ppo", stack=api_stack).environment(creator)
+    env_class = creator(lambda: SimpleServing(Aim(), seed=0))
+    config = recipe("ppo", stack=api_stack).environment(env_class)
     algo = build_algo(config.training(train_batch_size=4, minibatch_size=4))
     steps = sampled_steps(algo.env_runner.sample())
     assert [s.action_logp - s.behavior_logp for s in steps] == pytest.approx([np.log(5)] * 4)

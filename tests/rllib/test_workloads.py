@@ -10,6 +10,7 @@ from external_env.rllib import recipe
 from external_env.testing import assert_learns
 from serving_adapters import MultiAgentServing, PartOffPolicyServing
 from tests import games
+from tests.helpers import creator
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("private_ray")]
 
@@ -74,17 +75,17 @@ def test_late_scores_need_their_step(learns, api_stack, uses_step):
 
 @pytest.mark.parametrize("algo_name", ["pg", "ppo", "impala"])
 def test_a_masked_action_is_never_served(build_algo, learning_seed, algo_name):
-    creator = type("Creator", (), {"__new__": lambda *_: games.MaskedArms(learning_seed)})
-    config = recipe(algo_name, seed=learning_seed, masked=True).environment(creator)
+    env_class = creator(lambda: games.MaskedArms(learning_seed))
+    config = recipe(algo_name, seed=learning_seed, masked=True).environment(env_class)
     algo = build_algo(config.training(lr=0.005))
     returns = [algo.train()["env_runners"]["episode_return_mean"] for _ in range(3)]
     assert returns[-1] > 1.8
 
 
 def test_without_masking_a_masked_action_is_served(build_algo):
-    creator = type("Creator", (), {"__new__": lambda *_: games.MaskedArms(0)})
+    env_class = creator(lambda: games.MaskedArms(0))
     with pytest.raises(ServingFailed, match="a masked action was served"):
-        build_algo(recipe("pg", seed=0).environment(creator)).train()
+        build_algo(recipe("pg", seed=0).environment(env_class)).train()
 
 
 @pytest.mark.parametrize(("stack", "sees"), [("new", True), ("old", True), ("new", False)])

@@ -55,6 +55,8 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
             else:
                 # Ray read its environment variable when it was imported.
                 stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+                # Ray Data would gather usage statistics, and ask a Prometheus server for more.
+                stack.enter_context(_variables(RAY_DATA_USAGE_DISABLED="1"))
                 _start(scratch, num_cpus)
         yield
 
@@ -100,9 +102,7 @@ def _start(home: Path, num_cpus: int | None) -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
     }
-    before = {name: os.environ.get(name) for name in for_daemons}
-    os.environ.update(for_daemons)
-    try:
+    with _variables(**for_daemons):
         ray.init(
             "local",
             num_cpus=num_cpus,
@@ -110,9 +110,18 @@ def _start(home: Path, num_cpus: int | None) -> None:
             logging_level=logging.ERROR,
             runtime_env={"env_vars": usual},
         )
+
+
+@contextmanager
+def _variables(**values: str) -> Iterator[None]:
+    """Unlike ``mock.patch.dict``, leaves alone what others set meanwhile."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
     finally:
         for name, value in before.items():
             if value is None:
-                del os.environ[name]
+                os.environ.pop(name, None)
             else:
                 os.environ[name] = value

@@ -1,7 +1,6 @@
 """Feeds a recording back, with every action logged."""
 
 import itertools
-import json
 import os
 from typing import Any
 
@@ -14,7 +13,7 @@ _COLUMNS = (
     "actions",
     "action_logp",
     "rewards",
-    "info_json",
+    "infos",
     "terminateds",
     "truncateds",
     "new_obs",
@@ -47,7 +46,7 @@ class ReplayServing(ExternalEnv):
             if episode not in last_seen:
                 self.start_episode(episode, row["training_enabled"])
             self.log_action(episode, row["obs"], row["actions"], action_logp=row["action_logp"])
-            self.log_returns(episode, row["rewards"], json.loads(row["info_json"]))
+            self.log_returns(episode, row["rewards"], row["infos"])
             last_seen[episode] = row["new_obs"]
             if row["terminateds"] or row["truncateds"]:
                 self.end_episode(episode, last_seen.pop(episode), truncated=row["truncateds"])
@@ -59,12 +58,11 @@ class ReplayServing(ExternalEnv):
             self.start_episode(episode, rows[0]["training_enabled"])
             last_seen: dict[Any, Any] = {}
             for _, group in itertools.groupby(rows, lambda row: row["env_t"]):
-                moves = {row["agent"]: row for row in group}
+                moves = {row["agent_id"]: row for row in group}
                 obs, actions, logps, rewards, infos, done, cut, after = (
                     {agent: row[name] for agent, row in moves.items()} for name in _COLUMNS
                 )
                 desk_of(self).log_action(episode, obs, actions, logps)
-                infos = {agent: json.loads(text) for agent, text in infos.items()}
                 desk_of(self).log_returns(episode, rewards, infos, None, done, cut)
                 finished = {agent: after[agent] for agent in moves if done[agent] or cut[agent]}
                 desk_of(self).log_action(episode, finished, {}, None)

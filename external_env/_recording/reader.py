@@ -1,5 +1,6 @@
 """Reads a recording episode by episode, holding only those that were open at the same time."""
 
+import itertools
 import json
 import os
 import zlib
@@ -92,13 +93,17 @@ class Recording:
         """Step by step, for any number of agents, with values of the spaces' own types."""
         nested = {"obs": "observation", "new_obs": "observation", "actions": "action"}
         for batch in self.batches():
-            plain = batch.select([name for name in batch.schema.names if name not in nested])
-            for i, row in enumerate(plain.to_pylist()):
-                row["agent"] = agent = json.loads(row.get("agent_json", "null"))
-                for name, what in nested.items():
-                    value = table.from_column(self.spaces, agent, what, batch[name].slice(i, 1))
-                    row[name] = _take(value, 0)
-                yield row
+            rows = batch.select([n for n in batch.schema.names if n not in nested]).to_pylist()
+            places: dict[Any, list[int]] = {}
+            for i, row in enumerate(rows):
+                row["agent_id"] = json.loads(row.get("agent_id", "null"))
+                row["infos"] = json.loads(row["infos"])
+                places.setdefault(row["agent_id"], []).append(i)
+            for (agent, own), (name, what) in itertools.product(places.items(), nested.items()):
+                column = table.from_column(self.spaces, agent, what, batch[name].take(own))
+                for n, i in enumerate(own):
+                    rows[i][name] = _take(column, n)
+            yield from rows
 
     def games(self) -> Iterator[tuple[str, list[dict[str, Any]]]]:
         """For many agents: each episode's id, and its rows in the order that the agents acted."""

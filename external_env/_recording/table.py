@@ -9,7 +9,7 @@ import pyarrow as pa
 from gymnasium import spaces as gym_spaces
 
 from external_env.core import space_format, values
-from external_env.core.records import Agent, Step
+from external_env.core.records import Agent, Chooser, Step
 from external_env.core.spaces import Pair, Spaces
 from external_env.errors import ConfigurationError
 
@@ -45,7 +45,7 @@ def to_table(spaces: Spaces, rows: Sequence[tuple[str, Step]]) -> Any:
             columns[str(agent)] = own.take(pa.array(places.cumsum() - 1, mask=~places))
         return pa.StructArray.from_arrays(list(columns.values()), list(columns))
 
-    # The first eight names are those that RLlib's offline input looks for.
+    # The names are RLlib's, whose offline input fails on text in any column that it does not know.
     columns = {
         "eps_id": pa.array(ids, pa.string()),
         "obs": nested("observation", [step.observation for step in steps]),
@@ -56,11 +56,10 @@ def to_table(spaces: Spaces, rows: Sequence[tuple[str, Step]]) -> Any:
         "truncateds": pa.array([step.truncated for step in steps], pa.bool_()),
         "action_logp": pa.array([choice.logp for choice in choices], pa.float64()),
         "t": pa.array([step.index for step in steps], pa.int64()),
-        "chooser": pa.array([choice.chooser.value for choice in choices], pa.string()),
+        "action_logged": pa.array([c.chooser is Chooser.CALLER for c in choices], pa.bool_()),
         "weights_version": pa.array([choice.weights_version for choice in choices], pa.int64()),
-        "episode_id": pa.array([_text(step.episode.id) for step in steps], pa.string()),
         "training_enabled": pa.array([step.episode.training_enabled for step in steps], pa.bool_()),
-        "info_json": pa.array([_json(step.info) for step in steps], pa.string()),
+        "infos": pa.array([_json(step.info) for step in steps], pa.string()),
     }
     if any(
         values.is_continuous(leaf)
@@ -70,7 +69,7 @@ def to_table(spaces: Spaces, rows: Sequence[tuple[str, Step]]) -> Any:
         drawn = [c.action if c.unclipped is None else c.unclipped for c in choices]
         columns["unclipped_actions"] = nested("action", drawn)
     if spaces.is_multi_agent:
-        columns["agent_json"] = pa.array(map(json.dumps, agents), pa.string())
+        columns["agent_id"] = pa.array(map(json.dumps, agents), pa.string())
         columns["env_t"] = pa.array([step.env_t for step in steps], pa.int64())
     metadata = {"format_version": FORMAT_VERSION, "spaces": space_format.to_json(spaces)}
     return pa.table(columns, metadata={_METADATA_KEY: json.dumps(metadata)})
@@ -110,10 +109,6 @@ def _from_array(space: Any, array: Any) -> Any:
     for _ in space.shape:
         array = array.flatten()
     return np.array(array.to_numpy(zero_copy_only=False), space.dtype).reshape(-1, *space.shape)
-
-
-def _text(value: Any) -> str:
-    return str(value).encode(errors="backslashreplace").decode()
 
 
 def _json(info: dict[Any, Any]) -> str:

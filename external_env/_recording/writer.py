@@ -57,7 +57,7 @@ class Recorder:
                     self._ids.pop(event.episode, None)
                     continue
                 if event.episode not in self._ids:
-                    self._ids[event.episode] = f"{self._name[-12:]}-{next(self._episodes)}"
+                    self._ids[event.episode] = self._new_id(event.episode)
                 self._rows += [(self._ids[event.episode], step) for step in event.released]
                 if isinstance(event, Exit) and event.completed is None:
                     self._mark_last_step(event)
@@ -78,6 +78,11 @@ class Recorder:
             self._thread.join()
             atexit.unregister(self.close)
         self._flush()
+
+    def _new_id(self, episode: Episode) -> str:
+        """The caller's id may come again, so it only follows one that does not."""
+        own = str(episode.id).encode(errors="backslashreplace").decode()
+        return f"{self._name[-12:]}-{next(self._episodes)}:{own}"
 
     def _mark_last_step(self, exit_: Exit) -> None:
         for i in reversed(range(len(self._rows))):

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from external_env.cli import check, estimate, evaluate, gate, new, serve, train
+from external_env.cli import bench, check, estimate, evaluate, gate, new, serve, train
 from external_env.errors import ConfigurationError
 
 _BAD_ARGUMENTS = 2
@@ -22,6 +22,7 @@ app.command()(evaluate.evaluate)
 app.command()(estimate.estimate)
 app.command()(check.check)
 app.command()(new.new)
+app.command()(bench.bench)
 app.command()(gate.gate)
 app.command()(gate.gate_table)
 

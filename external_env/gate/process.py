@@ -38,16 +38,23 @@ def copy_our_packages(folder: Path) -> None:
 
 
 class Worker:
-    """Speaks JSON lines with ``gate.worker``. Whatever else the process prints goes to ``log``."""
+    """Speaks JSON lines with ``worker.answer_requests``. All other output goes to ``log``."""
 
-    def __init__(self, python: Path, packages: Path, cwd: Path, log: Path) -> None:
+    def __init__(
+        self,
+        python: Path,
+        packages: Path,
+        cwd: Path,
+        log: Path,
+        module: str = "external_env.gate.worker",
+    ) -> None:
         search_path = [str(packages), *filter(None, [os.environ.get("PYTHONPATH")])]
         variables = {"OMP_NUM_THREADS": "1", "TF_USE_LEGACY_KERAS": "1"} | dict(os.environ)
         variables |= {"PYTHONPATH": os.pathsep.join(search_path), "PYTHONDONTWRITEBYTECODE": "1"}
         try:
             with log.open("ab") as output:
                 self._process = subprocess.Popen(
-                    [python, "-m", "external_env.gate.worker"],
+                    [python, "-m", module],
                     cwd=cwd,
                     env=variables,
                     stdin=subprocess.PIPE,

@@ -8,17 +8,18 @@ import os
 import platform
 import resource
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import metadata
-from typing import Any, TextIO
+from typing import Any
 
 from external_env.gate.catalogue import CHECKS, OLDEST_SUPPORTED_RAY, Check
 from external_env.gate.results import Result, Status
 
 
 class _Worker:
-    def __init__(self, answers: TextIO, cleanup: ExitStack) -> None:
-        self._answers = answers
+    def __init__(self, say: Callable[..., None], cleanup: ExitStack) -> None:
+        self._say = say
         self._cleanup = cleanup
         self._has_ray = False
 
@@ -34,9 +35,7 @@ class _Worker:
                 traceback.print_exc()
                 self._say(broken=f"import {name} raised {type(error).__name__}: {error}")
                 return
-        installed = {d.name.lower(): d.version for d in metadata.distributions() if d.name}
-        imported = {name: importlib.import_module(name).__version__ for name in ("ray", "torch")}
-        self._say(packages=installed | imported | {"python": platform.python_version()})
+        self._say(packages=versions())
 
     def check(self, check_id: str, **options: Any) -> None:
         print(f"--- {check_id}", flush=True)
@@ -73,11 +72,19 @@ class _Worker:
             return Result(verdict.status, str(verdict))
         return outcome or Result(Status.PASSED)
 
-    def _say(self, **message: Any) -> None:
-        print(json.dumps({"gate": message}), file=self._answers, flush=True)
+
+def versions() -> dict[str, str]:
+    installed = {d.name.lower(): d.version for d in metadata.distributions() if d.name}
+    imported = {name: importlib.import_module(name).__version__ for name in ("ray", "torch")}
+    return installed | imported | {"python": platform.python_version()}
 
 
-def main() -> None:
+def answer_requests(make_worker: Callable[[Callable[..., None], ExitStack], object]) -> None:
+    """Each request names a method of the worker, which answers through the function it is given."""
+
+    def say(**message: Any) -> None:
+        print(json.dumps({"gate": message}), file=answers, flush=True)
+
     # The two streams become ours alone: anything may print, or read its input.
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -86,10 +93,10 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
     with ExitStack() as cleanup:
-        worker = _Worker(answers, cleanup)
+        worker = make_worker(say, cleanup)
         for request in map(json.loads, requests):
             getattr(worker, request.pop("do"))(**request)
 
 
 if __name__ == "__main__":
-    main()
+    answer_requests(_Worker)

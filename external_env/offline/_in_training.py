@@ -13,7 +13,7 @@ def add_estimates(config: Any, path: str | os.PathLike[str], *, interval: int = 
     Every ``interval`` iterations, ``result["evaluation"]["offline_eval_runners"]`` holds ``loss``,
     and each estimator with the fields of an ``Estimate``. Returns the config.
     """
-    if not (hasattr(config, "offline_evaluation_type") and config.enable_rl_module_and_learner):
+    if not (hasattr(config, "offline_eval_runner_class") and config.enable_rl_module_and_learner):
         raise ConfigurationError("Offline evaluation needs the new API stack, and a newer Ray.")
     from external_env.offline._runner import EstimateRunner, Unread
 
@@ -23,6 +23,5 @@ def add_estimates(config: Any, path: str | os.PathLike[str], *, interval: int = 
     return config.evaluation(
         evaluation_config=overrides,
         offline_evaluation_interval=interval,
-        offline_evaluation_type="is",
         offline_eval_runner_class=EstimateRunner,
     )

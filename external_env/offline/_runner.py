@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
-from ray.rllib.offline.offline_policy_evaluation_runner import OfflinePolicyEvaluationRunner
+from ray.rllib.offline.offline_evaluation_runner import OfflineEvaluationRunner
 from ray.rllib.utils.metrics import DATASET_NUM_ITERS_EVALUATED
 
 from external_env._recording.reader import Recording, spaces_in
@@ -25,7 +25,7 @@ class Unread:
         return batch
 
 
-class EstimateRunner(OfflinePolicyEvaluationRunner):
+class EstimateRunner(OfflineEvaluationRunner):
     """Reads the whole recording itself, since averaging several runners' ratios would be wrong."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:

@@ -27,6 +27,9 @@ class _Network(torch.nn.Module):
         self.module, self._head = module, head
 
     def forward(self, obs: torch.Tensor) -> Any:
+        if stock_name(self.module) == "DefaultDQNTorchRLModule" and self.module.num_atoms == 1:
+            # The advantages rank the actions alike, and ONNX lacks the mean that duelling takes.
+            return self.module.af(self.module.encoder({Columns.OBS: obs})["encoder_out"])
         if self._head == "q_values":
             return self.module.compute_q_values({Columns.OBS: obs})["qf_preds"]
         outputs = self.module._forward_exploration({Columns.OBS: obs})

@@ -74,7 +74,7 @@ class FastPath:
     def __init__(self, bridge: Any, runner: Any) -> None:
         self._bridge, self._runner, self._scale = bridge, runner, bridge.scale()
         self.keeps = bridge.keeps
-        self._network = _network_of(runner.module)
+        self._network = network_of(runner.module)
         self._distribution = runner.module.get_exploration_action_dist_cls()
         self._space = bridge.env.action_space
         self._is_discrete = isinstance(self._space, spaces.Discrete)
@@ -201,7 +201,7 @@ class FastPath:
         )
 
 
-def _network_of(module: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+def network_of(module: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """For a plain MLP, its layers' own functions: the wrappers round them take as long again."""
     encoder = getattr(module.encoder, "actor_encoder", None) or module.encoder
     encoder = getattr(encoder, "encoder", encoder)

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+import signal
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -105,11 +107,10 @@ def test_any_number_of_runners_agree_even_if_one_is_killed(private_ray, tmp_path
     fuse, policy = tmp_path / "fuse", prefers_one(0.6)
 
     def dies_once(observations, actions):
-        try:
+        with suppress(FileNotFoundError):
             fuse.unlink()
-        except FileNotFoundError:
-            return np.log(np.where(actions == 1, 0.6, 0.4))
-        os.kill(os.getpid(), 9)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return np.log(np.where(actions == 1, 0.6, 0.4))
 
     expected = pytest.approx(numbers(estimate_value(flips, policy)), rel=1e-9)
     assert numbers(estimate_value(flips, dies_once, num_runners=1)) == expected

@@ -55,7 +55,7 @@ def test_every_estimator_converges_with_a_discount_and_uneven_lengths():
 
 @pytest.mark.slow
 def test_the_intervals_cover_the_truth_about_95_times_in_100():
-    draws = [stop_or_go(np.random.default_rng(seed), 400, seed) for seed in range(400)]
+    draws = [stop_or_go(np.random.default_rng(seed), 400, seed) for seed in range(1000)]
     for name in NAMES:
         coverage = np.mean([each[name].low <= truth <= each[name].high for each, truth in draws])
         print(name, coverage)

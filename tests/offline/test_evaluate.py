@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+from contextlib import suppress
 
 import gymnasium as gym
 import numpy as np
@@ -49,11 +51,10 @@ def test_any_number_of_workers_gives_the_same_bits_even_if_one_is_killed(checkpo
     fuse = tmp_path / "fuse"
 
     def make():
-        try:
+        with suppress(FileNotFoundError):
             fuse.unlink()
-        except FileNotFoundError:
-            return gym.make("CartPole-v1")
-        os.kill(os.getpid(), 9)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return gym.make("CartPole-v1")
 
     expected = evaluate(folder, make, range(24), explore=True)
     for workers in 1, 2, 4:

@@ -44,12 +44,14 @@ def test_pandas_reads_who_chose_what_with_which_weights(make_rig, tmp_path):
 
     all_steps(make_rig(Script(script, record_to=tmp_path, reward_window=1), policy="scripted"))
     table = pd.read_parquet(tmp_path).replace({np.nan: None}).to_dict("list")
-    assert table["episode_id"] == ["('line', 3)"] * 3 + ["held out"]
-    assert table["chooser"] == ["policy", "caller", "caller", "caller"]
+    assert [each.partition(":")[2] for each in table["eps_id"]] == ["('line', 3)"] * 3 + [
+        "held out"
+    ]
+    assert table["action_logged"] == [False, True, True, True]
     assert table["weights_version"] == [0, None, None, None]
     assert table["action_logp"] == [pytest.approx(np.log(0.99), abs=1e-6), -1, None, None]
     assert (table["rewards"], table["actions"]) == ([2, 0, 0, 0], [1, 3, 2, 0])
-    assert table["info_json"][0] == '{"late": [0, 1], "odd": "{1}"}'
+    assert table["infos"][0] == '{"late": [0, 1], "odd": "{1}"}'
     assert (table["truncateds"], table["training_enabled"]) == ([0, 0, 1, 0], [1, 1, 1, 0])
 
 
@@ -127,7 +129,7 @@ def test_a_recording_that_is_cut_by_kill_9_opens(tmp_path):
         [sys.executable, "-c", program, tmp_path], cwd=SAMPLES.parents[1]
     ) as writer:
         try:
-            wait_until(lambda: len(list(tmp_path.glob("*.parquet"))) > 20)
+            wait_until(lambda: len(list(tmp_path.glob("*.parquet"))) > 5)
         finally:
             writer.kill()
     steps = pd.read_parquet(tmp_path)

@@ -1,0 +1,1 @@
+"""Compares ways of feeding RLlib on the same work. Its interface is ``external-env bench``."""

@@ -48,10 +48,11 @@ class _Ours(_Backend):
         self._env, self._config = env, _config(workload, seed)
         self._runner: Any = ExternalEnvRunner(config=self._config, env_creator=lambda _: env)
         self._runner.sample(num_timesteps=0)
-        fast_path = self._runner._bridge._fast_path
+        bridge: Any = self._runner._bridge
+        fast_path = bridge._fast_path
         self._time(fast_path, "decide", "inference")
         self._time(fast_path, "hand_over", "batch_building")
-        self._time(self._runner._bridge, "_log_metrics", "batch_building")
+        self._time(bridge, "_log_metrics", "batch_building")
         self._time(self._runner, "get_metrics", "batch_building")
         self._thread = ThreadPoolExecutor(1)
 

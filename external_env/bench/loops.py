@@ -1,6 +1,7 @@
 """The simulator's side, which is the same for every back end. It runs on Ray 2.38 too."""
 
 import multiprocessing
+import os
 import resource
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -97,8 +98,11 @@ class Clients:
 
 
 def _client(pipe: Any, loop: Loop, connect: Callable[[str, Timing], Any]) -> None:
-    client, own = None, Timing()
+    client, own, parent = None, Timing(), os.getppid()
     while True:
+        while not pipe.poll(1):  # Its siblings hold the pipe open, so it never sees the end.
+            if os.getppid() != parent:
+                return
         address, steps = pipe.recv()
         client, own.inference_s = client or connect(address, own), 0.0
         timing = loop.play(client, steps)

@@ -3,7 +3,6 @@
 import functools
 import socket
 import threading
-import time
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
@@ -23,6 +22,16 @@ class _Passive(ExternalEnv):
         threading.Event().wait()
 
 
+class _Persistent(PolicyClient):
+    """With many clients, the server resets connections that it has had no time to accept."""
+
+    def _send(self, data: Any) -> Any:
+        for _ in range(20):
+            with suppress(OSError):
+                return super()._send(data)
+        return super()._send(data)
+
+
 class Peer:
     """Only its callers are timed, and not its last batch."""
 
@@ -38,7 +47,7 @@ class Peer:
             env = _Passive(model.action_space, model.observation_space)
             self._play: Any = functools.partial(Loop(workload, 1, seed).play, env)
         else:
-            clients = Clients(workload, seed, lambda address, _: PolicyClient(address, mode))
+            clients = Clients(workload, seed, lambda address, _: _Persistent(address, mode))
             with socket.create_server(("127.0.0.1", 0)) as free:
                 port = free.getsockname()[1]
             config.offline_data(input_=lambda io: PolicyServerInput(io, "127.0.0.1", port))
@@ -46,8 +55,6 @@ class Peer:
         worker = RolloutWorker(
             env_creator=lambda _: env, default_policy_class=PPOTorchPolicy, config=config
         )
-        if mode != "in-process":
-            _wait_for(port)
         threading.Thread(target=_sample_for_ever, args=(worker,), daemon=True).start()
 
     def iterate(self, steps: int) -> Timing:
@@ -58,11 +65,3 @@ class Peer:
 def _sample_for_ever(worker: Any) -> None:
     while True:
         worker.sample()
-
-
-def _wait_for(port: int) -> None:
-    """Its server binds on another thread, after a pause."""
-    for _ in range(300):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return
-        time.sleep(0.1)

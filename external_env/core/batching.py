@@ -2,11 +2,14 @@
 
 import dataclasses
 import enum
+import operator
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from external_env.core.records import Chunk, End, Episode, Event, Exit, Step, Summary
+
+_counts = operator.attrgetter("counts")
 
 
 class Unit(enum.Enum):
@@ -85,7 +88,7 @@ class Batcher:
             self._stepless_endings.append(Chunk(end.episode, (), end.summary))
 
     def _count(self, steps: Sequence[Step]) -> int:
-        return len(steps) if self._counts_all else sum(step.counts for step in steps)
+        return len(steps) if self._counts_all else sum(map(_counts, steps))
 
     def _cut(self, episode: Episode, limit: int | None) -> Chunk:
         waiting = self._steps[episode]

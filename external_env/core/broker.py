@@ -285,7 +285,7 @@ class Broker:
     # These need the lock held.
 
     def _admit(self, call: Call) -> float:
-        if self.is_closed:
+        if self._closed_because is not None:
             raise EnvClosed(f"{call}: {self._closed_because}.")
         if self.witness is not None:
             self.witness.admit()

@@ -89,9 +89,11 @@ class Episodes:
         return exits, turns
 
     def answer(self, turns: Sequence[Turn], choices: Sequence[Choice], now: float) -> None:
-        pairs = zip(turns, choices, strict=True)
-        for episode, own in itertools.groupby(pairs, lambda pair: pair[0].episode):
-            self._stop_asking(episode, now).act(list(own))
+        by_episode: dict[Episode, list[tuple[Turn, Choice]]] = {}
+        for pair in zip(turns, choices, strict=True):
+            by_episode.setdefault(pair[0].episode, []).append(pair)
+        for episode, own in by_episode.items():
+            self._stop_asking(episode, now).act(own)
 
     def withdraw(self, turns: Sequence[Turn], now: float) -> None:
         """Puts the episodes back as if the turns had never been asked for."""
@@ -128,8 +130,8 @@ class Episodes:
 
     def expire(self, now: float) -> list[list[Event]]:
         """Abandons the episodes that nobody has called for ``timeout_s``."""
-        ends = []
-        while (due := self.next_expiry()) is not None and due <= now:
+        ends: list[list[Event]] = []
+        while self._idle_since and (due := self.next_expiry()) is not None and due <= now:
             state = self._open[next(iter(self._idle_since))]
             how = f"was truncated after episode_timeout_s={self._timeout_s} without a call"
             ends.append(self._abandon(state, how, now))
@@ -171,7 +173,8 @@ class Episodes:
     def _stop_asking(self, episode: Episode, now: float) -> Play:
         state = self._open[episode.id]
         state.asking = False
-        self.release(episode, now)
+        state.waiting_callers -= 1
+        self._touch(state, now)
         return state.play
 
     def _touch(self, state: _Open, now: float) -> None:
@@ -204,9 +207,10 @@ class Episodes:
             ) from None
 
     def _get(self, call: Call) -> _Open:
-        state = self._find(call)
-        if state is not None:
-            return state
+        try:
+            return self._open[call.episode_id]
+        except (KeyError, TypeError):
+            self._find(call)  # Explains an id that is not hashable.
         if how := self._how(call):
             raise EpisodeEnded(f"{call}: this episode {how}. Begin another with start_episode().")
         raise UnknownEpisode(

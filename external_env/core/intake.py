@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
@@ -23,7 +24,8 @@ _LARGEST_NUMBER = float(np.finfo(np.float32).max)
 _LOGP_ROUNDING = 1e-5
 
 
-class Call(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Call:
     """Which call, on which episode: how every message about it begins."""
 
     name: str

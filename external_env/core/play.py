@@ -7,7 +7,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from external_env.core.intake import Call
 from external_env.core.records import (
@@ -30,7 +30,8 @@ EVERYONE = "__all__"
 Observations = Mapping[Agent, Any]
 
 
-class Returns(NamedTuple):
+@dataclass(slots=True)
+class Returns:
     """What one ``log_returns`` says."""
 
     earned: Mapping[Agent, tuple[float, dict[Any, Any]]]
@@ -108,16 +109,16 @@ class Play:
         self, observations: Observations, logged: Mapping[Agent, Choice] | None = None
     ) -> list[Turn]:
         """A turn for each agent that has not finished. ``act`` or ``withdraw`` must follow."""
-        turns = []
+        turns, may_have_finished = [], self._gone or self._leaving
         for agent, observation in observations.items():
-            if self._has_finished(agent):
+            if may_have_finished and self._has_finished(agent):
                 continue
             step = None
             released: tuple[Step, ...] = ()
             if (player := self._players.get(agent)) is not None:
                 player.is_asking = True
                 step = self._complete(agent, player, observation)
-                released = self._hold_back(player, step)
+                released = self._hold_back(player, step) if self._window else (step,)
             choice = logged[agent] if logged else None
             turns.append(Turn(self.episode, agent, observation, step, released, choice))
         return turns
@@ -170,7 +171,7 @@ class Play:
 
     def reward(self, call: Call, returns: Returns) -> list[Agent]:
         """Returns the agents whose reward is left out, because they have not acted yet."""
-        earned, endings, step = returns
+        earned, endings, step = returns.earned, returns.endings, returns.step
         if self._gone or step is not None:
             for agent, (reward, _) in earned.items():
                 self._require_reachable(call.about(agent), reward, step)
@@ -226,8 +227,6 @@ class Play:
 
     def _hold_back(self, player: _Player, step: Step) -> tuple[Step, ...]:
         """Returns what falls out of the reward window."""
-        if not self._window:
-            return (step,)
         if player.held is None:
             player.held = deque()
         player.held.append(step)

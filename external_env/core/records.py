@@ -1,4 +1,8 @@
-"""What the core hands to its consumers. Nothing here refers to a caller's own objects."""
+"""What the core hands to its consumers. Nothing here refers to a caller's own objects.
+
+No record is ever changed. The three that every step makes are not declared frozen, because that
+makes them four times as slow to build.
+"""
 
 import enum
 from collections.abc import Hashable, Mapping
@@ -28,7 +32,7 @@ class Episode:
     training_enabled: bool
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Choice:
     """An action as executed, on the env's scale, and where it came from."""
 
@@ -44,7 +48,7 @@ class Choice:
     """Whatever the consumer that chose wants to find here again."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Step:
     """One transition. It exists once the observation after its action has arrived."""
 
@@ -73,7 +77,7 @@ class Step:
         return self.ending is Ending.TRUNCATED
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Turn:
     """An observation that an action follows: the policy's, unless one was ``logged``."""
 

@@ -1,8 +1,7 @@
 """The loop inside every runner's ``sample()``: serve the callers until a batch is full."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NoReturn, Protocol
 
 from external_env.core.batching import Batcher, Quota
 from external_env.core.broker import Broker, Notice, Request, describe
@@ -70,39 +69,43 @@ class Sampler:
 
     def _serve(self, requests: list[Request]) -> None:
         turns = [turn for request in requests for turn in request.turns]
-        with self._tentatively(turns, requests):
-            choices = iter(self._consumer.decide(turns))
+        try:
+            choices = self._consumer.decide(turns)
+        except BaseException as error:
+            self._fail(turns, requests, error)
         served: list[Turn] = []
+        start = 0
         for request in requests:
-            if self._broker.answer(request, [next(choices) for _ in request.turns]):
+            own, start = choices[start : start + len(request.turns)], start + len(request.turns)
+            if self._broker.answer(request, own):
                 served += request.turns
             else:
                 self._retract(request.turns)
         self._commit(served)
 
     def _absorb(self, notice: Notice) -> None:
-        with self._tentatively(notice, []):
+        try:
             for event in notice:
                 if isinstance(event, Exit):
                     self._consumer.conclude(event)
             if turns := [event for event in notice if isinstance(event, Turn)]:
                 self._consumer.decide(turns)
+        except BaseException as error:
+            self._fail(notice, [], error)
         self._broker.pop(notice)
         self._commit(notice)
 
-    @contextmanager
-    def _tentatively(self, events: Sequence[Event], waiting: list[Request]) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self._retract(events)
-            if not isinstance(error, Exception):
-                raise  # Ctrl-C: the requests stay queued for the next sample().
-            for request in waiting:
-                self._broker.fail(request, error)
-            raise PolicyFailed(
-                f"In episode {events[0].episode.id!r}, the policy raised {describe(error)}"
-            ) from error
+    def _fail(
+        self, events: Sequence[Event], waiting: list[Request], error: BaseException
+    ) -> NoReturn:
+        self._retract(events)
+        if not isinstance(error, Exception):
+            raise error  # Ctrl-C: the requests stay queued for the next sample().
+        for request in waiting:
+            self._broker.fail(request, error)
+        raise PolicyFailed(
+            f"In episode {events[0].episode.id!r}, the policy raised {describe(error)}"
+        ) from error
 
     def _retract(self, events: Sequence[Event]) -> None:
         for event in events:

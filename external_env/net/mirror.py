@@ -105,7 +105,7 @@ class Mirror:
         self._logged(call, own, self._log_message(own, observations, choices))
 
     def reward(self, call: Call, returns: Returns) -> list[Agent]:
-        earned, endings, step = returns
+        earned, endings, step = returns.earned, returns.endings, returns.step
         name = self._codec.name_agents
         with self._lock:
             self._admit(call)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
 from ray.rllib.offline.offline_evaluation_runner import OfflineEvaluationRunner
+from ray.rllib.offline.offline_prelearner import OfflinePreLearner
 from ray.rllib.utils.metrics import DATASET_NUM_ITERS_EVALUATED
 
 from external_env._recording.reader import Recording, spaces_in
@@ -18,8 +19,11 @@ from external_env.rllib._checkpoints import bare_runner
 from external_env.rllib._player import Player
 
 
-class Unread:
+class Unread(OfflinePreLearner):
     """RLlib wants a class to map its data set with. That takes each row for an episode."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        """It needs no module."""
 
     def __call__(self, batch: Any) -> Any:
         return batch

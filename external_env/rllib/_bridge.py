@@ -153,14 +153,6 @@ class Bridge(Consumer, abc.ABC):
         if versions := [version for version in oldest if version is not None]:
             self.policy_lag = max(0, self.weights_version - min(versions))
 
-    def logp_for_learner(self, choice: Choice) -> float | None:
-        """The ``action_logp`` of an action that the policy did not choose; ``None`` for its own.
-
-        V-trace corrects for whoever chose. PPO only limits its step, and learns far better from
-        the policy's own probability.
-        """
-        return choice.logp if self._uses_vtrace else None
-
     def _in_place_of(self, sampled: Any, agent: Agent, choice: Choice) -> Any:
         """A choice on the policy's scale, with the types of an action that it ``sampled``."""
         action = choice.action if choice.unclipped is None else choice.unclipped

@@ -140,16 +140,14 @@ class FastPath:
             best = self._distribution.from_logits(logits).to_deterministic().sample()
             return best.numpy(), [0.0] * len(logits)
         if self._is_discrete:
-            logps = logits.log_softmax(1)
-            drawn = torch.multinomial(logps.exp(), 1, True)
-            return drawn.numpy()[:, 0], logps.gather(1, drawn).numpy()[:, 0].tolist()
+            return _draw_categorical(logits)
         distribution = self._distribution.from_logits(logits)
         drawn = distribution.sample()
         return drawn.numpy(), distribution.logp(drawn).tolist()
 
     def _for_env(self, actions: np.ndarray) -> Sequence[Any]:
         if self._is_discrete:
-            return list(actions + self._space.start)
+            return list(actions + self._space.start if self._space.start else actions)
         config = self._runner.config
         if config.normalize_actions or config.clip_actions:
             fit = unsquash_action if config.normalize_actions else clip_action
@@ -163,9 +161,6 @@ class FastPath:
         choices = [step.choice for step in steps]
         given = np.array([c.action if c.unclipped is None else c.unclipped for c in choices])
         actions, logits, logps = self.logps([step.observation for step in steps], given)
-        for i, choice in enumerate(choices):
-            if (logp := self._bridge.logp_for_learner(choice)) is not None:
-                logps[i] = logp + self._scale.log_stretch
         version = self._runner._weights_seq_no
         return [_Output(*row, version) for row in zip(actions, logits, logps, strict=True)]
 
@@ -199,6 +194,19 @@ class FastPath:
             t_started=first,
             len_lookback_buffer=lookback,
         )
+
+
+def _draw_categorical(logits: torch.Tensor) -> tuple[np.ndarray, list[float]]:
+    """The race that ``torch.multinomial`` runs, on the same random numbers."""
+    scores = logits.numpy()
+    drawn = (scores - np.log(torch.empty_like(logits).exponential_().numpy())).argmax(1)
+    rows = zip(
+        scores.tolist(), drawn.tolist(), np.logaddexp.reduce(scores, 1).tolist(), strict=True
+    )
+    logps = [row[i] - total for row, i, total in rows]
+    if math.isnan(sum(logps)):
+        raise ValueError("the network's output holds NaN")
+    return drawn, logps
 
 
 def network_of(module: Any) -> Callable[[torch.Tensor], torch.Tensor]:

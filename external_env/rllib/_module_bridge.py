@@ -281,9 +281,11 @@ class ModuleBridge(Bridge):
     def _logp(
         self, chunk: SingleAgentEpisode, outputs: dict[str, Any], action: Any, choice: Choice
     ) -> float:
-        """What to store for an action that the policy did not choose."""
-        if (given := self.logp_for_learner(choice)) is not None:
-            return given + self.scale(chunk.agent_id).log_stretch
+        """The current policy's log-probability of an action that it did not choose.
+
+        PPO and IMPALA learn far better from this than from the behaviour value, which has its own
+        column.
+        """
         if not self.scale(chunk.agent_id).policy_could_choose(choice.action):
             return -math.inf
         if Columns.ACTION_DIST_INPUTS not in outputs:

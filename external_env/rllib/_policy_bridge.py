@@ -227,9 +227,7 @@ class PolicyBridge(Bridge):
             return extras
         assert turn.logged is not None
         scale, logp = self.scale(turn.agent), -math.inf
-        if (given := self.logp_for_learner(turn.logged)) is not None:
-            logp = given + scale.log_stretch
-        elif scale.policy_could_choose(turn.logged.action):
+        if scale.policy_could_choose(turn.logged.action):
             inputs = self._live[turn.episode].tracks[turn.agent].observed.sample_batch
             logp = _logp(policy, inputs, action)
         stored = np.float32(logp)

@@ -121,15 +121,20 @@ def test_a_full_disk_refuses_calls_and_loses_nothing(tmp_path, monkeypatch):
 
 
 def test_a_recording_that_is_cut_by_kill_9_opens(tmp_path):
-    program = (
-        "import sys; from tests.offline.flips import record_coin_flips as record\n"
-        "record(sys.argv[1], 10**9, record_every_s=0.001)"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", program, tmp_path], cwd=SAMPLES.parents[1]
-    ) as writer:
+    program = """
+import sys, time, gymnasium as gym, external_env
+bit = gym.spaces.Discrete(2)
+env = external_env.ExternalEnv(bit, bit, record_to=sys.argv[1], record_every_s=0.001)
+while True:
+    episode = env.start_episode()
+    for t in range(2):
+        env.log_action(episode, t, 0)
+        time.sleep(0.001)
+    env.end_episode(episode, 0)
+"""
+    with subprocess.Popen([sys.executable, "-c", program, tmp_path]) as writer:
         try:
-            wait_until(lambda: len(list(tmp_path.glob("*.parquet"))) > 5)
+            wait_until(lambda: len(list(tmp_path.glob("*.parquet"))) > 20)
         finally:
             writer.kill()
     steps = pd.read_parquet(tmp_path)

@@ -146,7 +146,7 @@ def growth(rig, batches):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_memory_is_flat_over_100000_episodes(make_rig):
+def test_memory_is_flat_over_many_episodes(make_rig, api_stack):
     def loop(env):
         while True:
             ids = [env.start_episode() for _ in range(100)]
@@ -155,7 +155,8 @@ def test_memory_is_flat_over_100000_episodes(make_rig):
                 env.end_episode(episode, [1])
 
     # Keeping one object for every tenth episode would fail this.
-    assert growth(make_rig(Script(loop), fragment_length=1000), batches=100) < 10_000
+    batches = 100 if api_stack == "new" else 20  # The old stack takes a millisecond for each.
+    assert growth(make_rig(Script(loop), fragment_length=1000), batches) < 100 * batches
 
 
 @pytest.mark.slow

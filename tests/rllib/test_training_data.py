@@ -251,21 +251,6 @@ def test_the_same_seed_gives_the_same_data(make_rig):
     assert data(1) == data(1) != data(2)
 
 
-@pytest.mark.parametrize("uses_vtrace", [True, False])
-def test_v_trace_gets_the_choosers_own_probability_where_it_is_known(make_rig, uses_vtrace):
-    def script(env):
-        episode = env.start_episode()
-        env.log_action(episode, [0], 0, action_logp=-0.5)
-        env.log_action(episode, [0], 0)
-        env.end_episode(episode, [0])
-
-    env = Script(script, spaces.Discrete(2))
-    rig = make_rig(env, policy="scripted", configure=lambda c: setattr(c, "vtrace", uses_vtrace))
-    own = np.log(0.01)
-    logps = [step.action_logp for step in all_steps(rig)]
-    assert logps == pytest.approx([-0.5 if uses_vtrace else own, own])
-
-
 def test_behavior_logp_is_a_density_on_the_envs_scale_whoever_chose(build_algo, api_stack):
     env_class = creator(lambda: SimpleServing(Aim(), seed=0))
     config = recipe("ppo", stack=api_stack).environment(env_class)

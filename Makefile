@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: train test test-quick test-thorough coverage mutants lint gate install
+.PHONY: train test test-quick test-thorough fuzz coverage mutants lint gate install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -17,7 +17,10 @@ test-quick: $(READY)
 
 test-thorough: $(READY)
 	$(BIN)/pytest -n 2 --hypothesis-profile thorough --timeout 3600 \
-		tests/test_matrix.py tests/test_state_machine.py $(ARGS)
+		tests/test_matrix*.py tests/test_state_machine.py $(ARGS)
+
+fuzz: $(READY)
+	$(BIN)/pytest -n 2 --hypothesis-profile thorough --timeout 3600 tests/net -k no_message $(ARGS)
 
 coverage: $(READY)
 	$(BIN)/pytest tests/core tests/test_env.py --cov

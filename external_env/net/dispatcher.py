@@ -95,9 +95,12 @@ class Dispatcher:
     def drop_silent_clients(self, timeout_s: float) -> None:
         for name, client in list(self._clients.items()):
             if not client.users and time.monotonic() - client.last_seen > timeout_s:
-                for key in self._clients.pop(name).info_bytes:
-                    how = f"was truncated after client_timeout_s={timeout_s:g} without its client"
+                how = f"was truncated after client_timeout_s={timeout_s:g} without its client"
+                for key in client.info_bytes:
                     self.broker.abandon(Call("", key), how)
+                # An episode stays open while an action is awaited in it.
+                if not any(key in self.broker.open_episodes for key in client.info_bytes):
+                    del self._clients[name]
 
     async def handle(self, request: wire.Request, *, binary: bool) -> wire.Reply:
         """Raises ``BadRequest`` if no call is made."""

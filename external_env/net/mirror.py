@@ -204,13 +204,13 @@ class Mirror:
         """
         with self._lock:
             calls: list[Any] = self._orphans
-            self._orphans = []
+            self._orphans, taken = [], [(each, each.calls) for each in own.values()]
             for each in own.values():
                 calls += each.calls
                 each.calls, each.size, each.sent = [], 0, time.monotonic()
         calls += [] if message is None else [message]
+        outcomes: list[wire.Outcome] = []
         try:
-            outcomes = []
             for batch in self._batches(calls):
                 reply = self._link.request(batch)
                 outcomes += reply.outcomes
@@ -222,6 +222,10 @@ class Mirror:
         except BaseException as error:
             if is_vital:
                 self._give_up(own, error)
+            elif isinstance(error, errors.BadRequest) and not outcomes:  # No call was made.
+                with self._lock:
+                    for each, unheard in taken:
+                        each.calls[:0] = unheard
             raise
 
     @staticmethod

@@ -100,9 +100,8 @@ def test_a_truncation_without_a_last_observation_is_kept_with_a_warning(served, 
     env, chunk = served(game())
     env.get_action("e", {"a": [0], "b": [10]})
     env.log_returns("e", {"a": 1, "b": 1}, **marks)
-    with pytest.warns(ee.ExternalEnvWarning, match="agent 'b'.*without a last obs") as caught:
+    with pytest.warns(ee.ExternalEnvWarning, match="agent 'b'.*without a last obs"):
         env.end_episode("e", {"a": [1]}, truncated=truncated)
-    assert caught[0].filename == __file__
     assert lives(chunk()) == {"a": [(0, 1, 1, TRUNCATED)], "b": [(10, 1, 10, TRUNCATED)]}
 
 

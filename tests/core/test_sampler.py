@@ -7,6 +7,7 @@ import pytest
 
 import external_env as ee
 from external_env.core.batching import Quota, Unit
+from external_env.core.intake import Call
 from external_env.core.records import Choice, Chooser, End, Ending, Exit, Turn
 from external_env.core.sampler import Sampler
 from external_env.core.tap import watcher_of_new_envs
@@ -307,3 +308,59 @@ def test_a_watcher_sees_the_calls_of_envs_built_under_it():
     assert passive_env().start_episode(episode_id="unseen") == "unseen"
     assert watched.start_episode("a", training_enabled=False) == "a"
     assert seen == [("start_episode", ("a",), {"training_enabled": False})]
+
+
+def test_a_nudge_gets_the_sampler_out_with_its_steps_kept(in_thread):
+    env = passive_env()
+    log_episode(env, "a")
+    sampler = attach(env)
+    gathering = in_thread(sampler.gather, Quota(2, Unit.STEPS))
+    wait_until(lambda: is_asleep(env))
+    broker_of(env).nudge()
+    assert gathering.result(PATIENCE_S) is False
+    assert observations(sampler.sample(ONE_STEP)) == [[0]]
+
+
+def test_an_episode_can_be_abandoned_unless_an_action_is_awaited_in_it():
+    env, call, settled = passive_env(max_backlog=1), Call("call", "a"), []
+    broker = broker_of(env)
+    broker.slows_callers = False
+    env.start_episode("a")
+    for t in range(2):
+        env.log_action("a", [t], 0)
+    assert (broker.has_room, broker.backlog) == (False, 2)
+    request = broker.submit([(call, {None: [2]})], lambda: settled.append(True))
+    broker.abandon(call, "was left")
+    assert ("a" in broker.open_episodes, len(broker.open_episodes), settled) == (True, 1, [])
+    broker.time_out(request)
+    broker.abandon(call, "was left")
+    with pytest.raises(ee.EpisodeEnded, match="this episode was left"):
+        env.log_returns("a", 1)
+    (chunk,) = attach(env).sample(ONE_EPISODE)
+    assert (observations([chunk]), chunk.steps[0].truncated, settled) == ([[0]], True, [True])
+
+
+def test_a_witness_hears_every_step_and_may_refuse_calls(in_thread):
+    heard, refusals = [], []
+
+    class Witness:
+        def admit(self):
+            if refusals:
+                raise refusals.pop()
+
+        def note(self, events):
+            heard.extend(step.index for e in events for step in getattr(e, "released", ()))
+
+        def close(self):
+            heard.append("closed")
+
+    env = passive_env()
+    broker_of(env).witness = Witness()
+    sampling = in_thread(attach(env).sample, ONE_EPISODE)
+    play(env, [1, 2])
+    refusals.append(ee.RecordingFailed())
+    with pytest.raises(ee.RecordingFailed):
+        env.start_episode()
+    sampling.result(PATIENCE_S)
+    env.close()
+    assert heard == [0, 1, "closed", "closed"]

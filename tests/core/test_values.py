@@ -133,3 +133,24 @@ def test_a_value_is_cut_to_one_short_line_in_a_message():
     assert brief(np.eye(2, dtype=int)) == "array([[1, 0], [0, 1]])"
     assert brief("a" * 78) == repr("a" * 78)
     assert brief("a" * 79) == "'" + "a" * 76 + "..."
+
+
+@pytest.mark.parametrize("number", [-11.0, 11.0])
+def test_a_limit_holds_only_where_the_space_has_no_bound(number):
+    read = values.reader(spaces.Box(np.float32([-np.inf, -50]), np.float32([np.inf, 50])), "x", 10)
+    for given in [number / 1.1, number], np.float32([number / 1.1, number]):
+        assert read(given, [])[1] == number
+    with pytest.raises(values.Mismatch, match=r"^x holds a number beyond the limit of 10$"):
+        read(np.float32([number, 0]), [])
+
+
+@pytest.mark.parametrize("size", [2, 100])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_an_array_of_the_spaces_own_type_is_checked_and_copied_too(size, bad):
+    read = values.reader(spaces.Box(-np.inf, np.inf, (size,)), "x")
+    given = np.zeros(size, np.float32)
+    own = read(given, [])
+    given[-1] = bad
+    assert not own.any()
+    with pytest.raises(values.Mismatch, match="holds"):
+        read(given, [])

@@ -129,6 +129,18 @@ def test_a_bad_call_fails_at_once_and_changes_nothing(serve, call, error, messag
     assert transitions(served.steps()) == [(0, 0, 1)]
 
 
+def test_a_call_too_large_to_send_loses_no_reward(serve):
+    served = serve(observation_space=spaces.Box(0, 1, (100,)), limits={"message_bytes": 700})
+    client, observation = served.client(), np.zeros(100)
+    for episode in "ab":
+        client.get_action(client.start_episode(episode), observation)
+    client.log_returns("a", 1)
+    with pytest.raises(ee.BadRequest, match="the server's limit is 700"):
+        client.get_actions(dict.fromkeys("ab", observation))
+    client.end_episode("a", observation)
+    assert [step.reward for step in served.steps()] == [1]
+
+
 def test_after_a_time_out_the_episode_goes_on(serve):
     served = serve(samples=False, action_timeout_s=0.01)
     client = served.client()

@@ -31,10 +31,19 @@ def test_spaces_come_back_from_strict_json(first, second):
     ("written", "space"),
     [
         ({"type": "box", "shape": [2]}, spaces.Box(-np.inf, np.inf, (2,))),
-        ({"type": "Box", "low": [0, None], "high": "inf"}, spaces.Box(np.float32([0, -np.inf]), np.inf)),
-        ({"type": "Box", "low": 0, "high": 255, "dtype": "uint8"}, spaces.Box(0, 255, (1,), np.uint8)),
+        (
+            {"type": "Box", "low": [0, None], "high": "inf"},
+            spaces.Box(np.float32([0, -np.inf]), np.inf),
+        ),
+        (
+            {"type": "Box", "low": 0, "high": 255, "dtype": "uint8"},
+            spaces.Box(0, 255, (1,), np.uint8),
+        ),
         ({"type": "MultiDiscrete", "nvec": [2, 3]}, spaces.MultiDiscrete([2, 3])),
-        ({"type": "Dict", "spaces": {"b": {"type": "MultiBinary", "n": 2}}}, spaces.Dict(b=spaces.MultiBinary(2))),
+        (
+            {"type": "Dict", "spaces": {"b": {"type": "MultiBinary", "n": 2}}},
+            spaces.Dict(b=spaces.MultiBinary(2)),
+        ),
     ],
 )
 def test_a_space_may_be_written_briefly(written, space):

@@ -137,20 +137,20 @@ def test_a_value_is_cut_to_one_short_line_in_a_message():
 
 @pytest.mark.parametrize("number", [-11.0, 11.0])
 def test_a_limit_holds_only_where_the_space_has_no_bound(number):
-    read = values.reader(spaces.Box(np.float32([-np.inf, -50]), np.float32([np.inf, 50])), "x", 10)
+    read = reader(Box(np.float32([-np.inf, -50]), np.float32([np.inf, 50])), "x", 10)
     for given in [number / 1.1, number], np.float32([number / 1.1, number]):
         assert read(given, [])[1] == number
-    with pytest.raises(values.Mismatch, match=r"^x holds a number beyond the limit of 10$"):
+    with pytest.raises(Mismatch, match=r"^x holds a number beyond the limit of 10$"):
         read(np.float32([number, 0]), [])
 
 
 @pytest.mark.parametrize("size", [2, 100])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_an_array_of_the_spaces_own_type_is_checked_and_copied_too(size, bad):
-    read = values.reader(spaces.Box(-np.inf, np.inf, (size,)), "x")
+    read = reader(Box(-np.inf, np.inf, (size,)), "x")
     given = np.zeros(size, np.float32)
     own = read(given, [])
     given[-1] = bad
     assert not own.any()
-    with pytest.raises(values.Mismatch, match="holds"):
+    with pytest.raises(Mismatch, match="holds"):
         read(given, [])

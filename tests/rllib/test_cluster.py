@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,10 @@ def test_appo_learns_on_two_nodes_and_outlives_a_runner(tmp_path, learning_seed)
         "RAY_USAGE_STATS_ENABLED": "0",
     }
     command = [sys.executable, Path(__file__).with_name("cluster_run.py"), tmp_path, learning_seed]
-    subprocess.run(list(map(str, command)), env=os.environ | private, check=True)
+    # The cluster leaves its address in RAY_TMPDIR, where every other private_ray would find it.
+    with tempfile.TemporaryDirectory() as short_enough_for_sockets:
+        private["RAY_TMPDIR"] = short_enough_for_sockets
+        subprocess.run(list(map(str, command)), env=os.environ | private, check=True)
     before, after = json.loads((tmp_path / "outcome.json").read_text())
     print(before, after)
     (pids, nodes, versions), (later_pids, _, later_versions) = (

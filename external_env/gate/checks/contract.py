@@ -17,6 +17,8 @@ from external_env.testing import SampledStep
 from mock_envs import CountingEnv, CrashingEnv, Ledger, MockEnv
 
 _FIELDS = ("observation", "action", "reward", "next_observation", "info")
+# On the new stack a real network takes our fast path, and a mock takes RLlib's own pipeline.
+_BOTH_PATHS = (None, "random")
 
 
 def fragment_size(target: str) -> None:
@@ -28,11 +30,13 @@ def whole_episodes(target: str) -> None:
 
 
 def transitions(target: str) -> None:
-    _expect_as_in_the_ledger(target, _FIELDS)
+    for policy in _BOTH_PATHS:
+        _expect_as_in_the_ledger(target, _FIELDS, policy)
 
 
 def end_flags(target: str) -> None:
-    _expect_as_in_the_ledger(target, ("terminated", "truncated"))
+    for policy in _BOTH_PATHS:
+        _expect_as_in_the_ledger(target, ("terminated", "truncated"), policy)
 
 
 def nested_spaces(target: str) -> None:
@@ -156,13 +160,14 @@ def _all_steps(env: ExternalEnv, target: str) -> list[SampledStep]:
 
 
 def _expect_batch_sizes(target: str, mode: str, size: int) -> None:
-    env = driving(lambda: MockEnv(25))
-    with rig(env, target, batch_mode=mode, fragment_length=40) as sampler:
-        expect("the batch sizes", [len(sampler.sample()) for _ in range(3)], [size] * 3)
+    for policy in _BOTH_PATHS:
+        env = driving(lambda: MockEnv(25))
+        with rig(env, target, policy, batch_mode=mode, fragment_length=40) as sampler:
+            expect("the batch sizes", [len(sampler.sample()) for _ in range(3)], [size] * 3)
 
 
 def _expect_as_in_the_ledger(
-    target: str, fields: tuple[str, ...], policy: str | None = None, **spaces: Any
+    target: str, fields: tuple[str, ...], policy: str | None, **spaces: Any
 ) -> None:
     """Several open episodes, of both endings, across fragments."""
     ledger = Ledger()

@@ -116,7 +116,7 @@ class OverNetwork(_Ours):
 
 def _connect(mode: str, seed: int, address: str, timing: Timing) -> Any:
     from external_env.net.client import PolicyClient
-    from external_env.net.local import LocalPolicy
+    from external_env.net.local_policy import LocalPolicy
 
     def add(seconds: float) -> None:
         timing.inference_s += seconds
@@ -150,19 +150,14 @@ class Bare(_Backend):
     """The network and the env alone, with no checks and no training data: the limit."""
 
     def __init__(self, workload: Workload, seed: int) -> None:
-        import torch
-
-        from external_env.rllib import ExternalEnvRunner
-        from external_env.rllib._fast_path import network_of
+        from external_env.rllib import ExternalEnvRunner, _network
 
         super().__init__()
-        model, self._torch = workload.make_env(), torch
+        model, self._draw = workload.make_env(), _network.draw_categorical
         env = ExternalEnv(model.action_space, model.observation_space)
         runner = ExternalEnvRunner(config=_config(workload, seed), env_creator=lambda _: env)
-        self._network, self._loop = (
-            network_of(runner.module),
-            Loop(workload, workload.episodes, seed),
-        )
+        self._network = _network.network_of(runner.module)
+        self._loop = Loop(workload, workload.episodes, seed)
         self._time(self, "get_actions", "inference")
 
     def iterate(self, steps: int) -> Timing:
@@ -175,10 +170,8 @@ class Bare(_Backend):
         return self.get_actions({episode: observation})[episode]
 
     def get_actions(self, observations: dict[object, Any]) -> dict[object, int]:
-        with self._torch.no_grad():
-            batch = self._torch.from_numpy(np.array(list(observations.values()), np.float32))
-            actions = self._torch.multinomial(self._network(batch).softmax(1), 1, True)
-        return dict(zip(observations, actions[:, 0].tolist(), strict=True))
+        actions, _ = self._draw(self._network(np.array(list(observations.values()), np.float32)))
+        return dict(zip(observations, actions.tolist(), strict=True))
 
     def log_returns(self, episode: object, reward: float) -> None: ...
     def end_episode(self, episode: object, observation: Any) -> None: ...

@@ -106,6 +106,8 @@ class Batcher:
 
     def _size_of(self, steps: list[Step], count: int) -> int:
         """How many of the steps make up ``count``."""
+        if len(steps) <= count:
+            return len(steps)
         for size, step in enumerate(steps, 1):
             count -= step.counts or self._counts_all
             if not count:

@@ -305,8 +305,9 @@ class Broker:
 
     def _expire(self) -> float:
         now = self.clock()
-        for events in self._episodes.expire(now):
-            self._notify(events)
+        if self._episodes.timeout_s is not None:
+            for events in self._episodes.expire(now):
+                self._notify(events)
         return now
 
     def _notify(self, events: Sequence[Event]) -> None:

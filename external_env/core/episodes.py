@@ -46,7 +46,7 @@ class Episodes:
     ) -> None:
         self._reward_window = reward_window
         self._max_concurrent = max_concurrent
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
         self._open: dict[Hashable, _Open] = {}
         # When each episode that no caller is waiting in was last used, oldest first.
         self._idle_since: OrderedDict[Hashable, float] = OrderedDict()
@@ -133,7 +133,7 @@ class Episodes:
         ends: list[list[Event]] = []
         while self._idle_since and (due := self.next_expiry()) is not None and due <= now:
             state = self._open[next(iter(self._idle_since))]
-            how = f"was truncated after episode_timeout_s={self._timeout_s} without a call"
+            how = f"was truncated after episode_timeout_s={self.timeout_s} without a call"
             ends.append(self._abandon(state, how, now))
         return ends
 
@@ -146,9 +146,9 @@ class Episodes:
         return [self._abandon(state, "has ended", now) for state in list(self._open.values())]
 
     def next_expiry(self) -> float | None:
-        if self._timeout_s is None or not self._idle_since:
+        if self.timeout_s is None or not self._idle_since:
             return None
-        return next(iter(self._idle_since.values())) + self._timeout_s
+        return next(iter(self._idle_since.values())) + self.timeout_s
 
     def require(self, call: Call) -> None:
         """Raises unless the episode is open."""
@@ -178,7 +178,7 @@ class Episodes:
         return state.play
 
     def _touch(self, state: _Open, now: float) -> None:
-        if self._timeout_s is not None and not state.waiting_callers:
+        if self.timeout_s is not None and not state.waiting_callers:
             episode_id = state.play.episode.id
             self._idle_since[episode_id] = now
             self._idle_since.move_to_end(episode_id)

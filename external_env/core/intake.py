@@ -72,8 +72,8 @@ class Intake:
         return self._read(call, "action", value, InvalidAction)
 
     def action_logp(self, call: Call, value: Any) -> float | None:
-        if value is None:
-            return None
+        if value is None or (type(value) is float and -_LARGEST_NUMBER <= value <= 0):
+            return value
         try:
             logp = _number(value, "action_logp", _LARGEST_NUMBER)
             if logp > _LOGP_ROUNDING and not self._has_density:

@@ -11,6 +11,7 @@ from external_env.core.tap import tapped, watcher_of_new_envs
 from external_env.errors import ConfigurationError
 from external_env.net import local
 from external_env.net.connection import Link
+from external_env.net.local_policy import require_onnxruntime
 from external_env.net.mirror import Mirror
 
 
@@ -48,7 +49,7 @@ class PolicyClient:
                 f"inference_mode is {inference_mode!r}. Choose 'remote' or 'local'."
             )
         if inference_mode == "local":
-            local.require_onnxruntime()
+            require_onnxruntime()
         self._link = Link(address, token, tls, retry_timeout_s)
         self._local_options = (update_interval, seed) if inference_mode == "local" else None
         self._mirror: Mirror | None = None

@@ -1,7 +1,7 @@
 """Values on the wire. They carry no type or shape: the declared spaces say those."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from external_env.net.protocol import MAX_NESTING
 _NUMBERS = (int, float, bool)
 _ATOMS = (type(None), bool, float, str, bytes)
 
+_Converter = Callable[[Any], Any]
+
 
 class Codec:
     """``what`` is ``"observation"`` or ``"action"``. Agents go by their id as a string."""
@@ -26,27 +28,30 @@ class Codec:
         self._agents = {str(agent): agent for agent in described.pairs}
         if len(self._agents) < len(self._pairs):
             raise ConfigurationError(f"The agents {list(self._pairs)} must differ as strings.")
+        self._writers: dict[tuple[str, Agent, bool], _Converter] = {}
+        self._readers: dict[tuple[str, Agent], _Converter] = {}
+        for agent, pair in self._pairs.items():
+            for what, space in ("observation", pair.observation), ("action", pair.action):
+                self._readers[what, agent] = _reader(
+                    space, f"{what}[{agent!r}]" if self._many else what
+                )
+                for binary in True, False:
+                    self._writers[what, agent, binary] = _writer(space, binary)
 
     def encode(self, what: str, by_agent: Mapping[Agent, Any], *, binary: bool) -> Any:
-        leaf = _to_bytes if binary else _to_lists
-        return self.name_agents(
-            {
-                agent: values.map_leaves(leaf, getattr(self._pairs[agent], what), value)
-                for agent, value in by_agent.items()
-            }
-        )
+        if not self._many:
+            return self._writers[what, ONLY_AGENT, binary](by_agent[ONLY_AGENT])
+        return {str(a): self._writers[what, a, binary](value) for a, value in by_agent.items()}
 
     def decode(self, what: str, call: Call, wire: Any) -> Any:
         """What a caller in this process would have passed. The desk still has to check it."""
         try:
             if not self._many:
-                return _read(getattr(self._pairs[ONLY_AGENT], what), wire, what)
+                return self._readers[what, ONLY_AGENT](wire)
             if not isinstance(wire, dict):
                 return type(wire).__name__
             return {
-                agent: _read(getattr(self._pairs[agent], what), each, f"{what}[{agent!r}]")
-                if agent in self._pairs
-                else None
+                agent: self._readers[what, agent](each) if agent in self._pairs else None
                 for agent, each in self.find_agents(wire).items()
             }
         except values.Mismatch as problem:
@@ -67,37 +72,63 @@ class Codec:
         return {self._agents.get(name, name): value for name, value in wire.items()}
 
 
-def _to_bytes(space: Any, value: Any) -> Any:
-    if isinstance(space, spaces.Discrete):
-        return int(value)
-    return np.asarray(value, space.dtype.newbyteorder("<")).tobytes()
-
-
-def _to_lists(space: Any, value: Any) -> Any:
-    return np.asarray(value).tolist()
-
-
-def _read(space: Space[Any], wire: Any, path: str) -> Any:
+def _writer(space: Any, binary: bool) -> _Converter:
     if isinstance(space, spaces.Dict):
-        if not isinstance(wire, dict) or wire.keys() != space.keys():
-            raise values.Mismatch(f"{path} is {_sketch(wire)}, but the space has {list(space)}")
-        return {key: _read(child, wire[key], f"{path}[{key!r}]") for key, child in space.items()}
+        by_key = {key: _writer(child, binary) for key, child in space.items()}
+        return lambda value: {key: write(value[key]) for key, write in by_key.items()}
     if isinstance(space, spaces.Tuple):
-        if not isinstance(wire, list) or len(wire) != len(space):
+        in_order = [_writer(child, binary) for child in space]
+        return lambda value: [write(each) for write, each in zip(in_order, value, strict=True)]
+    if isinstance(space, spaces.Discrete):
+        return int
+    if not binary:
+        return lambda value: np.asarray(value).tolist()
+    dtype = space.dtype.newbyteorder("<")
+    return lambda value: np.asarray(value, dtype).tobytes()
+
+
+def _reader(space: Space[Any], path: str) -> _Converter:
+    if isinstance(space, spaces.Dict):
+        return _dict_reader(space, path)
+    if isinstance(space, spaces.Tuple):
+        return _tuple_reader(space, path)
+    shape, dtype = space.shape or (), np.dtype(space.dtype).newbyteorder("<")
+    num_bytes = math.prod(shape) * dtype.itemsize
+
+    def read(wire: Any) -> Any:
+        if type(wire) is bytes and len(wire) == num_bytes:
+            return np.ndarray(shape, dtype, wire)
+        if _has_shape(wire, shape):  # NumPy could be made to allocate gigabytes for anything else.
+            return wire
+        raise values.Mismatch(
+            f"{path} is {_sketch(wire)}, not numbers of shape {shape}, as in {values.brief(space)}"
+        )
+
+    return read
+
+
+def _dict_reader(space: spaces.Dict, path: str) -> _Converter:
+    children = {key: _reader(child, f"{path}[{key!r}]") for key, child in space.items()}
+
+    def read(wire: Any) -> Any:
+        if not isinstance(wire, dict) or wire.keys() != children.keys():
+            raise values.Mismatch(f"{path} is {_sketch(wire)}, but the space has {list(children)}")
+        return {key: child(wire[key]) for key, child in children.items()}
+
+    return read
+
+
+def _tuple_reader(space: spaces.Tuple, path: str) -> _Converter:
+    children = [_reader(child, f"{path}[{i}]") for i, child in enumerate(space)]
+
+    def read(wire: Any) -> Any:
+        if not isinstance(wire, list) or len(wire) != len(children):
             raise values.Mismatch(
-                f"{path} is {_sketch(wire)}, but the space is a Tuple of {len(space)}"
+                f"{path} is {_sketch(wire)}, but the space is a Tuple of {len(children)}"
             )
-        return tuple(_read(child, wire[i], f"{path}[{i}]") for i, child in enumerate(space))
-    shape = space.shape or ()
-    if isinstance(wire, bytes):
-        dtype = np.dtype(space.dtype).newbyteorder("<")
-        if len(wire) == math.prod(shape) * dtype.itemsize:
-            return np.frombuffer(wire, dtype).reshape(shape)
-    elif _has_shape(wire, shape):  # NumPy could be made to allocate gigabytes for anything else.
-        return wire
-    raise values.Mismatch(
-        f"{path} is {_sketch(wire)}, not numbers of shape {shape}, as in {values.brief(space)}"
-    )
+        return tuple(child(each) for child, each in zip(children, wire, strict=True))
+
+    return read
 
 
 def _has_shape(wire: Any, shape: tuple[int, ...]) -> bool:

@@ -1,11 +1,10 @@
 """Makes clients' calls on the env, each exactly once. It runs on the server's event loop."""
 
 import asyncio
-import dataclasses
 import logging
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -65,6 +64,7 @@ class Dispatcher:
         self._codec = Codec(spaces)
         self._clients: dict[str, _Client] = {}
         self._in_progress = 0
+        self._waker = _Waker()
         self._export: asyncio.Future[ExportedPolicy] | None = None
 
     @property
@@ -219,7 +219,7 @@ class Dispatcher:
         self._warnings.clear()
         loop = asyncio.get_running_loop()
         settled = loop.create_future()
-        request = self.broker.submit(observed, lambda: loop.call_soon_threadsafe(_finish, settled))
+        request = self.broker.submit(observed, lambda: self._waker.finish(settled))
         if timeout_s := self.broker.action_timeout_s:
             alarm = loop.call_later(timeout_s, self.broker.time_out, request)
             settled.add_done_callback(lambda _: alarm.cancel())
@@ -257,12 +257,7 @@ class Dispatcher:
                 raise errors.InvalidAction(f"{own}: {problem}.") from None
             if not all(map(values.is_continuous, values.leaves(space))):
                 raise errors.InvalidAction(f"{own}: only a continuous action can be unclipped.")
-        return dataclasses.replace(
-            choice,
-            chooser=Chooser.POLICY,
-            weights_version=call.weights_version,
-            unclipped=unclipped,
-        )
+        return Choice(choice.action, Chooser.POLICY, choice.logp, call.weights_version, unclipped)
 
     async def _log_returns(self, client: str, call: wire.LogReturns, binary: bool) -> None:
         key, find = self._key(client, call.episode_id), self._codec.find_agents
@@ -306,6 +301,21 @@ class Dispatcher:
         return exported.to_wire(policy, call.graph_hash)
 
 
-def _finish(future: "asyncio.Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)
+class _Waker:
+    """Finishes futures from any thread, with one wake-up of their loop for a whole batch."""
+
+    def __init__(self) -> None:
+        self._due: deque[asyncio.Future[None]] = deque()
+        self._is_waking = False
+
+    def finish(self, future: "asyncio.Future[None]") -> None:
+        self._due.append(future)
+        if not self._is_waking:
+            self._is_waking = True
+            future.get_loop().call_soon_threadsafe(self._finish_due)
+
+    def _finish_due(self) -> None:
+        self._is_waking = False  # First, so that a future which comes meanwhile is not missed.
+        while self._due:
+            if not (future := self._due.popleft()).done():
+                future.set_result(None)

@@ -6,9 +6,9 @@ once, when it is handed over. Logged steps get their forward pass then too, all 
 
 import math
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from ray.rllib.utils.spaces.space_utils import clip_action, unsquash_action
 
 from external_env.core.records import Choice, Chooser, Chunk, End, Episode, Event, Exit, Step, Turn
 from external_env.rllib._bridge import ACTION_LOGGED, BEHAVIOR_LOGP
+from external_env.rllib._network import draw_categorical, network_of
 from external_env.rllib._plain import added_connectors, stock_name
 from external_env.rllib.pg.learner import PGTorchRLModule
 
@@ -50,13 +51,11 @@ def can_serve(runner: Any, observation_space: Any, action_space: Any) -> bool:
     )
 
 
-class _Output(NamedTuple):
-    """What RLlib stores of one decision."""
+_Output = tuple[Any, np.ndarray, float, int]
+"""What RLlib stores of a decision: action, logits, logp and weights version.
 
-    action: Any
-    logits: np.ndarray
-    logp: float
-    version: int
+A bare tuple, which Python's garbage collector stops tracking.
+"""
 
 
 @dataclass(slots=True)
@@ -64,7 +63,8 @@ class _Handed:
     """What the next chunk of an episode needs to know of those before."""
 
     id: str
-    lookback: Sequence[tuple[Step, _Output]] = ()
+    steps: Sequence[Step] = ()
+    outputs: Sequence[_Output] = ()
     info_before: Any = None
 
 
@@ -74,11 +74,15 @@ class FastPath:
     def __init__(self, bridge: Any, runner: Any) -> None:
         self._bridge, self._runner, self._scale = bridge, runner, bridge.scale()
         self.keeps = bridge.keeps
-        self._network = network_of(runner.module)
+        self.find_weights()
         self._distribution = runner.module.get_exploration_action_dist_cls()
         self._space = bridge.env.action_space
         self._is_discrete = isinstance(self._space, spaces.Discrete)
         self._handed: dict[Episode, _Handed] = {}
+
+    def find_weights(self) -> None:
+        """For each batch, since user code may have put other tensors in their place."""
+        self._network = network_of(self._runner.module)
 
     def decide(self, turns: Sequence[Turn]) -> list[Choice]:
         if turns[0].logged is not None:  # Then all are.
@@ -88,16 +92,16 @@ class FastPath:
             return [self._bridge.random_choice(turn.agent) for turn in turns]
         logits = self._logits([turn.observation for turn in turns])
         actions, logps = self._draw(logits)
-        stretch, choices = self._scale.log_stretch, []
-        for for_env, action, row, logp in zip(
-            self._for_env(actions), actions, logits.numpy(), logps, strict=True
-        ):
-            unclipped = None if self._is_discrete else self._scale.unclipped(action)
-            output = _Output(action, row, logp, version)
-            choices.append(
-                Choice(for_env, Chooser.POLICY, logp - stretch, version, unclipped, output)
-            )
-        return choices
+        stretch, policy = self._scale.log_stretch, Chooser.POLICY
+        if self._is_discrete:
+            own, unclipped = actions.tolist(), [None] * len(turns)
+        else:
+            own, unclipped = actions, [self._scale.unclipped(action) for action in actions]
+        rows = zip(self._for_env(actions), unclipped, own, logits, logps, strict=True)
+        return [
+            Choice(for_env, policy, logp - stretch, version, drawn, (action, row, logp, version))
+            for for_env, drawn, action, row, logp in rows
+        ]
 
     def conclude(self, exit_: Exit) -> None:
         """No connector needs to see the last observation."""
@@ -114,9 +118,9 @@ class FastPath:
         scored = iter(self._score([s for c in chunks for s in c.steps if s.choice.note is None]))
         episodes = []
         for chunk in chunks:
-            rows = [(step, step.choice.note or next(scored)) for step in chunk.steps]
+            outputs = [step.choice.note or next(scored) for step in chunk.steps]
             handed = self._handed.pop(chunk.episode, None) or _Handed(uuid.uuid4().hex)
-            episodes.append(self._episode(handed, rows) if rows else None)
+            episodes.append(self._episode(handed, chunk.steps, outputs) if outputs else None)
             if chunk.summary is None:
                 self._handed[chunk.episode] = handed
         return episodes
@@ -126,22 +130,24 @@ class FastPath:
         actions = self._scale.to_policy(env_actions)
         exists = (actions >= 0) & (actions < self._space.n) if self._is_discrete else True
         logits = self._logits(observations)
-        own = self._distribution.from_logits(logits).logp(torch.from_numpy(actions * exists))
-        return actions, logits.numpy(), np.where(exists, own.numpy(), -np.inf)
+        own = self._from_logits(logits).logp(torch.from_numpy(actions * exists))
+        return actions, logits, np.where(exists, own.numpy(), -np.inf)
 
-    def _logits(self, observations: Any) -> torch.Tensor:
-        with torch.no_grad():
-            return self._network(torch.from_numpy(np.array(observations, np.float32)))
+    def _logits(self, observations: Any) -> np.ndarray:
+        return self._network(np.array(observations, np.float32))
 
-    def _draw(self, logits: torch.Tensor) -> tuple[np.ndarray, list[float]]:
+    def _from_logits(self, logits: np.ndarray) -> Any:
+        return self._distribution.from_logits(torch.from_numpy(logits))
+
+    def _draw(self, logits: np.ndarray) -> tuple[np.ndarray, list[float]]:
         if not self._bridge.explores:
-            if logits.isnan().any():
+            if np.isnan(logits).any():
                 raise ValueError("the network's output holds NaN")
-            best = self._distribution.from_logits(logits).to_deterministic().sample()
+            best = self._from_logits(logits).to_deterministic().sample()
             return best.numpy(), [0.0] * len(logits)
         if self._is_discrete:
-            return _draw_categorical(logits)
-        distribution = self._distribution.from_logits(logits)
+            return draw_categorical(logits)
+        distribution = self._from_logits(logits)
         drawn = distribution.sample()
         return drawn.numpy(), distribution.logp(drawn).tolist()
 
@@ -162,21 +168,22 @@ class FastPath:
         given = np.array([c.action if c.unclipped is None else c.unclipped for c in choices])
         actions, logits, logps = self.logps([step.observation for step in steps], given)
         version = self._runner._weights_seq_no
-        return [_Output(*row, version) for row in zip(actions, logits, logps, strict=True)]
+        return [(*row, version) for row in zip(actions, logits, logps, strict=True)]
 
-    def _episode(self, handed: _Handed, rows: list[tuple[Step, _Output]]) -> SingleAgentEpisode:
-        first, lookback = rows[0][0].index, len(handed.lookback)
-        rows = [*handed.lookback, *rows]
-        steps, outputs = zip(*rows, strict=True)
+    def _episode(
+        self, handed: _Handed, steps: Sequence[Step], outputs: Sequence[_Output]
+    ) -> SingleAgentEpisode:
+        first, lookback = steps[0].index, len(handed.steps)
+        steps, outputs = [*handed.steps, *steps], [*handed.outputs, *outputs]
         actions, logits, logps, versions = zip(*outputs, strict=True)
         choices, last = [step.choice for step in steps], steps[-1]
-        infos = [handed.info_before or {}, *(step.info for step in steps)]
-        kept = min(len(rows), self._runner.config.episode_lookback_horizon)
-        handed.lookback, handed.info_before = rows[len(rows) - kept :], infos[-kept - 1]
+        infos = [handed.info_before or {}] + [step.info for step in steps]
+        cut = max(0, len(steps) - self._runner.config.episode_lookback_horizon)
+        handed.steps, handed.outputs, handed.info_before = steps[cut:], outputs[cut:], infos[cut]
         behavior = [math.nan if choice.logp is None else choice.logp for choice in choices]
         return SingleAgentEpisode(
             handed.id,
-            observations=np.array([*(step.observation for step in steps), last.next_observation]),
+            observations=np.array([step.observation for step in steps] + [last.next_observation]),
             observation_space=self._bridge.env.observation_space,
             infos=infos,
             actions=np.array(actions, np.int32 if self._is_discrete else np.float32),
@@ -194,33 +201,3 @@ class FastPath:
             t_started=first,
             len_lookback_buffer=lookback,
         )
-
-
-def _draw_categorical(logits: torch.Tensor) -> tuple[np.ndarray, list[float]]:
-    """The race that ``torch.multinomial`` runs, on the same random numbers."""
-    scores = logits.numpy()
-    drawn = (scores - np.log(torch.empty_like(logits).exponential_().numpy())).argmax(1)
-    rows = zip(
-        scores.tolist(), drawn.tolist(), np.logaddexp.reduce(scores, 1).tolist(), strict=True
-    )
-    logps = [row[i] - total for row, i, total in rows]
-    if math.isnan(sum(logps)):
-        raise ValueError("the network's output holds NaN")
-    return drawn, logps
-
-
-def network_of(module: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-    """For a plain MLP, its layers' own functions: the wrappers round them take as long again."""
-    encoder = getattr(module.encoder, "actor_encoder", None) or module.encoder
-    encoder = getattr(encoder, "encoder", encoder)
-    names = stock_name(encoder), stock_name(module.pi)
-    if names != ("TorchMLPEncoder", "TorchMLPHead") or getattr(module.pi, "clip_log_std", False):
-        return lambda obs: module._forward({Columns.OBS: obs})[Columns.ACTION_DIST_INPUTS]
-    layers = [layer.forward for part in (encoder, module.pi) for layer in part.net.mlp]
-
-    def forward(values: torch.Tensor) -> torch.Tensor:
-        for layer in layers:
-            values = layer(values)
-        return values
-
-    return forward

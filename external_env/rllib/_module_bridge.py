@@ -107,6 +107,8 @@ class ModuleBridge(Bridge):
         timeout_s = (
             config.evaluation_sample_timeout_s if config.in_evaluation else config.sample_timeout_s
         )
+        if self._fast_path is not None:
+            self._fast_path.find_weights()
         chunks = self._next_chunks(quota, timeout_s)
         fast = self._fast_path
         episodes = fast.hand_over(chunks) if fast else [self._hand_over(c) for c in chunks]

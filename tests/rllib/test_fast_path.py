@@ -94,6 +94,37 @@ def test_both_paths_give_the_same_data(
         np.testing.assert_allclose(fast, slow, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"fcnet_activation": "relu"},
+        {"fcnet_activation": "swish"},
+        {"fcnet_use_layernorm": True, "head_fcnet_hiddens": [4]},
+        {"vf_share_layers": True},
+    ],
+    ids=str,
+)
+def test_it_serves_the_modules_own_numbers_however_the_weights_change(model):
+    config = PPOConfig().rl_module(model_config=model).env_runners(rollout_fragment_length=3)
+    runner = ExternalEnvRunner(config=config, env_creator=lambda _: SimpleServing(CountingEnv([9])))
+    try:
+        runner.sample()
+        assert runner._bridge._fast_path is not None
+        for change in torch.Tensor.mul_, torch.Tensor.mul:
+            for weights in runner.module.parameters():
+                weights.data = change(weights.data, -0.5)
+            (episode,) = runner.sample()
+            later = slice(1, 3)  # The first action was chosen before the change.
+            observations = torch.tensor(episode.get_observations(later), dtype=torch.float32)
+            np.testing.assert_allclose(
+                episode.get_extra_model_outputs("action_dist_inputs", later),
+                runner.module.forward_exploration({"obs": observations})["action_dist_inputs"],
+                atol=1e-5,
+            )
+    finally:
+        runner.stop()
+
+
 class OwnModule(PGTorchRLModule):
     pass
 

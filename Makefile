@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PARALLEL := -n 2 --dist worksteal
 
 .PHONY: train test test-quick test-thorough fuzz coverage mutants lint gate install
 
@@ -10,17 +11,17 @@ train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-quick: $(READY)
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
 test-thorough: $(READY)
-	$(BIN)/pytest -n 2 --hypothesis-profile thorough --timeout 3600 \
+	$(BIN)/pytest $(PARALLEL) --hypothesis-profile thorough --timeout 3600 \
 		tests/test_matrix*.py tests/test_state_machine.py $(ARGS)
 
 fuzz: $(READY)
-	$(BIN)/pytest -n 2 --hypothesis-profile thorough --timeout 3600 tests/net -k no_message $(ARGS)
+	$(BIN)/pytest $(PARALLEL) --hypothesis-profile thorough --timeout 3600 tests/net -k no_message $(ARGS)
 
 coverage: $(READY)
 	$(BIN)/pytest tests/core tests/test_env.py --cov

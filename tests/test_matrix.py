@@ -13,7 +13,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 
 from external_env.testing import Rig, strategies
-from external_env.testing._rig import mock_config, sampled_steps
+from external_env.testing._rig import build_quickly, mock_config, sampled_steps
 from mock_envs import CountingEnv, Ledger, ScriptedPolicy, ScriptedRLModule
 from serving_adapters import (
     MultiServing,
@@ -168,7 +168,9 @@ def test_simple_serving_gives_the_data_of_rllibs_own_runner(
 
     if stack == "new":
         config = configure(mock_config(stack, ScriptedRLModule)).environment(make)
-        stock = SingleAgentEnvRunner(config=config.environment(disable_env_checking=True))
+        stock = build_quickly(
+            SingleAgentEnvRunner, config=config.environment(disable_env_checking=True)
+        )
     else:
         config = configure(mock_config(stack, ScriptedPolicy))
         stock = RolloutWorker(env_creator=make, default_policy_class=ScriptedPolicy, config=config)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,8 +93,11 @@ class Rig:
             runner_class = ExternalRolloutWorker
             if is_multi_agent:
                 config.policy_mapping_fn = _noting(config.policy_mapping_fn, self._agents)
-        self.runner = runner_class(
-            config=config, env_creator=lambda _: env, default_policy_class=policy_class
+        self.runner = build_quickly(
+            runner_class,
+            config=config,
+            env_creator=lambda _: env,
+            default_policy_class=policy_class,
         )
 
     def sample(self) -> list[SampledStep]:
@@ -114,6 +118,16 @@ class Rig:
 
     def __exit__(self, *_: object) -> None:
         self.runner.stop()
+
+
+def build_quickly(runner_class: Any, **arguments: Any) -> Any:
+    """On a new thread: each connector inspects its whole call stack, which is slow under pytest."""
+    thread = ThreadPoolExecutor(1)
+    runner = thread.submit(runner_class, **arguments)
+    try:
+        return runner.result()
+    finally:
+        thread.shutdown(wait=runner.done())  # A test's time limit must be able to end the wait.
 
 
 def mock_config(stack: str, policy_class: type) -> AlgorithmConfig:

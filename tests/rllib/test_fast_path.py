@@ -13,6 +13,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from external_env.rllib import ExternalEnvRunner, PGConfig
 from external_env.rllib.pg.learner import PGTorchRLModule
+from external_env.testing._rig import build_quickly
 from mock_envs import CountingEnv
 from serving_adapters import MultiServing, PartOffPolicyServing, SimpleServing
 
@@ -30,7 +31,7 @@ class Watching(RLlibCallback):
 
 
 def sample(config, env, is_fast):
-    runner = ExternalEnvRunner(config=config, env_creator=lambda _: env)
+    runner = build_quickly(ExternalEnvRunner, config=config, env_creator=lambda _: env)
     try:
         torch.manual_seed(0)
         batches = [runner.sample() for _ in range(3)]

@@ -1,5 +1,6 @@
-"""Our three back ends and the two references. Each lives in a process of its own."""
+"""Our three back ends and the references. Each lives in a process of its own."""
 
+import dataclasses
 import functools
 import gc
 from collections import defaultdict
@@ -89,7 +90,7 @@ class InProcess(_Ours):
         return perf_counter() - start
 
     def soak(self, rounds: int, steps: int) -> list[float]:
-        """The resident memory after each round, in MB. Episodes are cut to ten steps."""
+        """The resident memory after each round, in MB. No episode has more than ten steps."""
         sizes = []
         for _ in range(rounds):
             for _ in range(steps // 640):
@@ -97,6 +98,11 @@ class InProcess(_Ours):
             gc.collect()
             sizes.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20)
         return sizes
+
+
+class Uncrowded(InProcess):
+    def __init__(self, workload: Workload, seed: int) -> None:
+        super().__init__(dataclasses.replace(workload, idle_episodes=0), seed)
 
 
 class OverNetwork(_Ours):

@@ -71,19 +71,19 @@ def ratios(summaries: Sequence[Summary]) -> Iterator[Ratio]:
             mine, other = found[ours], found[theirs]
             yield Ratio(name, mine.steps_per_s / other.steps_per_s, target)
             if ours[0] == "16-clients" and mine.p99_ms and other.p99_ms:
-                yield Ratio(f"{name}: its p99 over ours", other.p99_ms / mine.p99_ms, 20)
+                yield Ratio("The same: its p99 over ours", other.p99_ms / mine.p99_ms, 20)
 
 
 def _median(rows: list[dict[str, Any]], key: str) -> float | None:
     return None if rows[0][key] is None else float(statistics.median(row[key] for row in rows))
 
 
-_ONE, _MANY, _CROWD = "cartpole-1", "cartpole-64", "16-clients"
+_ONE, _MANY, _CROWD, _OPEN = "cartpole-1", "cartpole-64", "16-clients", "10000-open"
 _TARGETS = (
     ("In process, 1 episode, against stock", (_ONE, "in-process"), (_ONE, "stock"), 4),
     ("In process, 64 episodes, against stock", (_MANY, "in-process"), (_MANY, "stock"), 2.5),
     ("Remote, 1 client, against 2.38", (_ONE, "remote"), (_ONE, "2.38 remote"), 10),
     ("Remote, 16 clients, against 2.38", (_CROWD, "remote"), (_CROWD, "2.38 remote"), 20),
     ("Local, 1 client, against 2.38", (_ONE, "local"), (_ONE, "2.38 local"), 8),
-    ("10,000 open episodes, against 64", ("10000-open", "in-process"), (_MANY, "in-process"), 0.9),
+    ("10,000 open episodes, against 64", (_OPEN, "in-process"), (_OPEN, "uncrowded"), 0.9),
 )

@@ -28,6 +28,7 @@ class _Worker:
 
             alone = {
                 "in-process": backends.InProcess,
+                "uncrowded": backends.Uncrowded,
                 "stock": backends.Stock,
                 "bare": backends.Bare,
             }

@@ -7,9 +7,10 @@ import gymnasium as gym
 import numpy as np
 
 OURS = ("in-process", "remote", "local")
-REFERENCES = ("stock", "bare")
+REFERENCES = ("stock", "bare", "uncrowded")
 PEERS = ("2.38 in-process", "2.38 remote", "2.38 local")
 PEER_RAY = "2.38.0"
+_USUAL = (*OURS, "stock", "bare")
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,10 @@ class Workload:
     """Stepped together. Over the network, they are shared out among the client processes."""
     clients: int = 1
     idle_episodes: int = 0
+    """Open besides, for every back end but ``uncrowded``, which is otherwise ``in-process``."""
     has_images: bool = False
     hiddens: tuple[int, ...] = (256, 256)
-    backends: tuple[str, ...] = (*OURS, *REFERENCES)
+    backends: tuple[str, ...] = _USUAL
 
     def make_env(self) -> gym.Env[Any, Any]:
         return _Images() if self.has_images else gym.make("CartPole-v1")
@@ -32,11 +34,13 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("cartpole-1", 2000, backends=(*OURS, *REFERENCES, *PEERS)),
+        Workload("cartpole-1", 2000, backends=(*_USUAL, *PEERS)),
         Workload("cartpole-8", 4000, 8),
         Workload("cartpole-64", 12_800, 64),
         Workload("cartpole-512", 51_200, 512),
-        Workload("10000-open", 12_800, 64, idle_episodes=10_000 - 64, backends=("in-process",)),
+        Workload(
+            "10000-open", 12_800, 64, idle_episodes=9936, backends=("in-process", "uncrowded")
+        ),
         Workload("16-clients", 6400, 16, 16, backends=("remote", "local", "2.38 remote")),
         Workload("images", 400, 8, has_images=True),
         Workload("large-policy", 1600, 16, 16, hiddens=(2048,) * 3, backends=OURS),

@@ -189,6 +189,26 @@ def test_a_refused_value_is_named_beside_the_crash_that_it_causes(faulty, rule):
     assert "simple.py" in report["loop-runs"].trace[-1]
 
 
+@pytest.mark.parametrize(("window", "failed"), [(2, []), (1, ["loop-runs", "returns-valid"])])
+def test_late_rewards_need_a_window_that_is_wide_enough(window, failed):
+    class PaysTwoStepsLate(ExternalEnv):
+        def __init__(self):
+            super().__init__(spaces.Discrete(2), spaces.Discrete(7), reward_window=window)
+
+        def run(self):
+            while True:
+                episode = self.start_episode()
+                for t in range(6):
+                    self.get_action(episode, t)
+                    if t >= 2:
+                        self.log_returns(episode, 10 + t, step=t - 2)
+                self.end_episode(episode, 6)
+
+    report = check_serving_env(PaysTwoStepsLate, timeout_s=60)
+    assert rules_with(report, Status.FAILED) == failed
+    assert (report["fragments-fill"].status is Status.PASSED) == (not failed)
+
+
 def test_endless_episodes_can_be_declared():
     report = check_serving_env(lambda: SimpleServing(MockEnv(10**9)), endless=True, timeout_s=60)
     assert report.ok

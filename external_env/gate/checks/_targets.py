@@ -73,7 +73,8 @@ def rig(
     if is_real and target != "new":  # PG has no use for these, and would drop them.
         columns = sampler.runner.get_policy().view_requirements
         columns["new_obs"] = ViewRequirement("obs", shift=1, used_for_compute_actions=False)
-        columns["action_logp"] = ViewRequirement(used_for_compute_actions=False)
+        for name in "action_logp", "infos":
+            columns[name] = ViewRequirement(used_for_compute_actions=False)
     return sampler
 
 

@@ -64,9 +64,9 @@ class Spaces:
         """The action space and the observation space, or dicts of them by agent."""
         if ONLY_AGENT in self.pairs:
             return self.pairs[ONLY_AGENT]
-        actions, observations = zip(*self.pairs.values(), strict=True)
-        return dict(zip(self.pairs, actions, strict=True)), dict(
-            zip(self.pairs, observations, strict=True)
+        return (
+            {agent: pair.action for agent, pair in self.pairs.items()},
+            {agent: pair.observation for agent, pair in self.pairs.items()},
         )
 
     @property
@@ -83,10 +83,5 @@ def is_agent_id(value: Any) -> bool:
 
 
 def plain_id(value: Any) -> Agent:
-    return (
-        str(value)
-        if type(value) is np.str_
-        else int(value)
-        if isinstance(value, np.integer)
-        else value
-    )
+    plain: Agent = value.item() if isinstance(value, np.generic) else value
+    return plain

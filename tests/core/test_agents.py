@@ -223,3 +223,29 @@ def test_late_rewards_count_each_agents_own_actions(served):
         env.log_returns("e", {"a": 1, "c": 2}, step=0)
     env.close()
     assert lives(chunk()) == {"a": [(0, 1, 2, TRUNCATED)], "b": [(1, 2, 3, TRUNCATED)]}
+
+
+def test_a_step_knows_its_env_step_and_whether_it_was_amended(served):
+    env, chunk = served(game(reward_window=2))
+    for t, agent in enumerate("abaa"):
+        env.get_action("e", {agent: [t]})
+        env.log_returns("e", {agent: 1})
+    env.log_returns("e", {"a": 1}, step=1)
+    env.end_episode("e", {"a": [4], "b": [4]})
+    assert {
+        agent: [(step.env_t, step.is_amended) for step in steps]
+        for agent, steps in chunk().by_agent().items()
+    } == {"a": [(0, False), (2, True), (3, False)], "b": [(1, False)]}
+
+
+def test_agents_who_timed_out_together_still_make_one_env_step(served):
+    env = game(action_timeout_s=0.01)
+    env.start_episode("late")
+    both = {"a": [0], "b": [0]}
+    env.log_action("late", both, {"a": 0, "b": 0})
+    with pytest.raises(ee.ActionTimeout):
+        env.get_action("late", both)
+    env.log_returns("late", {"a": 1, "b": 2}, step=0)
+    env.end_episode("late", both)
+    _, chunk = served(env)
+    assert [(step.reward, step.counts) for step in chunk().steps] == [(1, False), (2, True)]

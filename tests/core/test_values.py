@@ -154,3 +154,9 @@ def test_an_array_of_the_spaces_own_type_is_checked_and_copied_too(size, bad):
     assert not own.any()
     with pytest.raises(Mismatch, match="holds"):
         read(given, [])
+
+
+def test_a_limit_reaches_into_nests():
+    read = reader(Dict(a=Tuple([Box(-np.inf, np.inf, (1,))])), "x", 10)
+    with pytest.raises(Mismatch, match=r"^x\['a'\]\[0\] holds a number beyond the limit"):
+        read({"a": ([11],)}, [])

@@ -7,12 +7,15 @@ os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 # The networks here are tiny, and the tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import gc
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from external_env._collector import collect_garbage_less_often
 
 pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("tests.helpers")
@@ -30,6 +33,14 @@ def pytest_addoption(parser):
     parser.addoption("--learning-seed", type=int, default=0, help="the learning tests' seed")
 
 
+def pytest_configure():
+    collect_garbage_less_often()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported by now stays.
+
+
 @pytest.fixture
 def learning_seed(request):
     return request.config.getoption("--learning-seed")
@@ -38,10 +49,12 @@ def learning_seed(request):
 @pytest.fixture
 def build_algo(private_ray):
     """Builds an algorithm from a config, and stops it after the test."""
+    from external_env.testing._rig import build_quickly
+
     with ExitStack() as algos:
 
         def build(config):
-            algo = config.build_algo()
+            algo = build_quickly(config.build_algo)
             algos.callback(algo.stop)
             return algo
 

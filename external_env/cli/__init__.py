@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import typer
 
+from external_env._collector import collect_garbage_less_often
 from external_env.cli import bench, check, estimate, evaluate, gate, new, serve, train
 from external_env.errors import ConfigurationError
 
@@ -35,6 +36,7 @@ def _overview(context: typer.Context) -> None:
 
 
 def main() -> NoReturn:
+    collect_garbage_less_often()
     try:
         status = app(prog_name="external-env", standalone_mode=False)
     except (_UsageError, ConfigurationError) as error:  # type: ignore[misc]

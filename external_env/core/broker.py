@@ -27,6 +27,9 @@ from external_env.errors import (
     ServingFinished,
 )
 
+# Ctrl-C may go to any thread. Its handler runs on the main one, but only once that is awake.
+_LONGEST_SLEEP_S = 0.25
+
 
 class Request:
     """Turns for which one caller is waiting. Only the broker sets the outcome."""
@@ -218,7 +221,7 @@ class Broker:
                 if self.is_closed:
                     raise self._why_no_more()
                 alarms = [t for t in (deadline, self._episodes.next_expiry()) if t is not None]
-                self._has_work.wait(min(alarms) - now if alarms else None)
+                self._has_work.wait(min([now + _LONGEST_SLEEP_S, *alarms]) - now)
 
     def nudge(self, is_nudged: bool = True) -> None:
         """From any thread: gets the sampler out of ``peek``, now or when it next comes."""

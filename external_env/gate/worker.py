@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from importlib import metadata
 from typing import Any
 
+from external_env._collector import collect_garbage_less_often
 from external_env.gate.catalogue import CHECKS, OLDEST_SUPPORTED_RAY, Check
 from external_env.gate.results import Result, Status
 
@@ -99,4 +100,5 @@ def answer_requests(make_worker: Callable[[Callable[..., None], ExitStack], obje
 
 
 if __name__ == "__main__":
+    collect_garbage_less_often()
     answer_requests(_Worker)

@@ -120,14 +120,14 @@ class Rig:
         self.runner.stop()
 
 
-def build_quickly(runner_class: Any, **arguments: Any) -> Any:
+def build_quickly(build: Callable[..., Any], **arguments: Any) -> Any:
     """On a new thread: each connector inspects its whole call stack, which is slow under pytest."""
     thread = ThreadPoolExecutor(1)
-    runner = thread.submit(runner_class, **arguments)
+    built = thread.submit(build, **arguments)
     try:
-        return runner.result()
+        return built.result()
     finally:
-        thread.shutdown(wait=runner.done())  # A test's time limit must be able to end the wait.
+        thread.shutdown(wait=built.done())  # A test's time limit must be able to end the wait.
 
 
 def mock_config(stack: str, policy_class: type) -> AlgorithmConfig:

@@ -1,5 +1,7 @@
 """The broker and the sampler together, on real threads, with no RLlib behind them."""
 
+import _thread
+import signal
 import threading
 import time
 
@@ -364,3 +366,23 @@ def test_a_witness_hears_every_step_and_may_refuse_calls(in_thread):
     sampling.result(PATIENCE_S)
     env.close()
     assert heard == [0, 1, "closed", "closed"]
+
+
+def test_a_signal_that_another_thread_caught_gets_a_sleeping_sampler_up(in_thread):
+    """Python runs the handler on the main thread, but does not wake that from a wait."""
+    env = passive_env()
+    sampler = attach(env)
+
+    def interrupt():
+        wait_until(lambda: broker_of(env)._has_work._waiters)
+        _thread.interrupt_main(signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        in_thread(interrupt)
+        started = time.monotonic()
+        with pytest.raises(KeyboardInterrupt):
+            sampler.sample(ONE_STEP, timeout_s=PATIENCE_S)
+        assert time.monotonic() - started < PATIENCE_S
+    finally:
+        signal.signal(signal.SIGUSR1, before)

@@ -5,12 +5,15 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := -n 2 --dist worksteal
 
-.PHONY: train test test-quick test-thorough fuzz coverage mutants lint gate install
+.PHONY: train test test-all test-quick test-thorough fuzz coverage mutants lint gate install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
 
 test: $(READY)
+	$(BIN)/pytest $(PARALLEL) --no-extended $(ARGS)
+
+test-all: $(READY)
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-quick: $(READY)

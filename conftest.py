@@ -31,10 +31,21 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--learning-seed", type=int, default=0, help="the learning tests' seed")
+    parser.addoption("--no-extended", action="store_true", help="leave out the long variants")
 
 
 def pytest_configure():
     collect_garbage_less_often()
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_extended(item):
+        mark = item.get_closest_marker("extended")
+        return mark and (not mark.args or item.callspec.id in mark.args)
+
+    if config.getoption("--no-extended"):
+        config.hook.pytest_deselected(items=[item for item in items if is_extended(item)])
+        items[:] = [item for item in items if not is_extended(item)]
 
 
 def pytest_collection_finish():

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -21,5 +21,5 @@ jobs:
           cache-dependency-path: constraints.txt
       - run: make lint
       - run: make coverage
-      - run: make test
+      - run: make test-all
       - run: make gate

@@ -12,6 +12,7 @@ from tests.helpers import assert_one_line
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("kind", [kind.value for kind in Kind])
+@pytest.mark.extended("off-policy", "multi")
 def test_a_new_project_passes_its_own_tests(run, tmp_path, kind):
     assert run("new", "warm-house", "--kind", kind).returncode == 0
     pytest_command = [Path(sys.executable).with_name("pytest"), "-q", "-rs"]

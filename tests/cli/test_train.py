@@ -126,6 +126,7 @@ def test_a_save_that_is_cut_short_keeps_the_last_checkpoint(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended("old")
 def test_a_run_is_saved_and_resumed(run, tmp_path, home, api_stack, private_ray):
     out = tmp_path / "my $run [1]"
     arguments = "train", "--out", out, "--json", "--stop-return"
@@ -200,6 +201,7 @@ def test_a_given_cluster_is_used_and_left_running(run, private_ray):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.extended
 def test_runners_feed_an_aggregator(run):
     options = "--algo impala --runners 1 --aggregators 1 --max-steps 2000 --json"
     result = run("train", *options.split())

@@ -57,9 +57,11 @@ def test_dqn_with_logged_actions(steps_to_reach_80):
     assert steps_to_reach_80("dqn", "part-off-policy", 50_000) <= 50_000
 
 
+@pytest.mark.extended("old")
 def test_ppo_with_logged_actions(steps_to_reach_80):
     assert steps_to_reach_80("ppo", "part-off-policy", 50_000) <= 50_000
 
 
+@pytest.mark.extended("old")
 def test_nothing_is_learned_without_rewards(steps_to_reach_80):
     assert steps_to_reach_80("pg", "simple", 16_000, WithheldRewards) == np.inf

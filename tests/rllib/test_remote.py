@@ -69,6 +69,7 @@ def test_training_waits_for_a_fragment_that_outlasts_the_sample_timeout(build_al
     assert [step.t for step in learned] == list(range(20))
 
 
+@pytest.mark.extended("old")
 def test_only_runners_that_sample_start_a_loop_and_they_get_new_weights(
     build_algo, api_stack, tmp_path
 ):
@@ -104,6 +105,7 @@ def test_only_runners_that_sample_start_a_loop_and_they_get_new_weights(
     assert {path.name for path in tmp_path.iterdir()} == {"train-1", "evaluate-1"}
 
 
+@pytest.mark.extended("old")
 def test_tune_runs_a_trial(private_ray, api_stack, tmp_path):
     register_env("mock", lambda _: SimpleServing(MockEnv(25)))
     config = recipe("pg", stack=api_stack).environment("mock")

@@ -55,6 +55,7 @@ def test_max_concurrent_counts_only_open_episodes(make_rig):
 
 
 @pytest.mark.slow
+@pytest.mark.extended("old")
 def test_16_threads_end_4800_episodes(make_rig, threads_env, restless_threads):
     def work(env, n):
         for i in range(300 * n, 300 * (n + 1)):
@@ -146,6 +147,7 @@ def growth(rig, batches):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.extended("old")
 def test_memory_is_flat_over_many_episodes(make_rig, api_stack):
     def loop(env):
         while True:
@@ -160,6 +162,7 @@ def test_memory_is_flat_over_many_episodes(make_rig, api_stack):
 
 
 @pytest.mark.slow
+@pytest.mark.extended("old")
 def test_memory_is_flat_in_episodes_that_never_end(make_rig):
     def loop(env):
         ids = [env.start_episode(training_enabled=training) for training in (True, False)]

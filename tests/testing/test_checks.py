@@ -270,7 +270,7 @@ def test_a_loop_that_never_calls_in_is_stopped(monkeypatch):
                 self.env.step(0)
 
     monkeypatch.setattr("external_env.env._CLOSE_PATIENCE_S", 0.01)
-    report = check_adapter(Deaf, timeout_s=1)
+    report = check_adapter(Deaf, timeout_s=5)  # Within which it must be built and begin, too.
     assert rules_with(report, Status.FAILED) == ["fragments-fill", "clean-shutdown"]
     wait_until(lambda: not serving_threads())
 

@@ -69,7 +69,7 @@ def check_adapter(
         probes = Probes(action_space)
         build = functools.partial(_loading.build_adapter, wrap, probes.make, 0)
         trial = _run(build, stack, mode, timeout_s, _ADAPTER_STEPS)
-        probes.are_retired = True
+        probes.retire()
         findings += _serving_rules.judge(trial)
         findings += _adapter_rules.judge(trial.told, probes)
         if _is_hopeless(trial):

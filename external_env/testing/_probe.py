@@ -1,6 +1,7 @@
 """The instrumented env that ``check_adapter`` hands to an adapter."""
 
 import itertools
+import threading
 from typing import Any
 
 import gymnasium as gym
@@ -29,7 +30,8 @@ class Probes:
         self.ledger = Ledger()
         self.step_entries: dict[Position, Entry] = {}
         self.env_of_episode: dict[int, int] = {}
-        self.are_retired = False
+        self._are_retired = False
+        self._noting = threading.Lock()
         self._action_space = action_space
         self._numbers = itertools.count()
 
@@ -38,6 +40,18 @@ class Probes:
             _LENGTHS, truncate=_TRUNCATE, action_space=self._action_space, ledger=self.ledger
         )
         return _Probe(env, self, next(self._numbers))
+
+    def note_step(self, env_number: int, position: Position, entry: Entry) -> None:
+        with self._noting:
+            if self._are_retired:
+                raise Halt  # A loop that never calls in has heard nothing of close().
+            self.step_entries[position] = entry
+            self.env_of_episode[position[0]] = env_number
+
+    def retire(self) -> None:
+        """Holds the notes still, so that they can be read beside a loop that has not ended."""
+        with self._noting:
+            self._are_retired = True
 
     def position(self, observation: Any) -> Position | None:
         """Where the envs made this observation, if they did."""
@@ -54,14 +68,11 @@ class _Probe(gym.Wrapper[Any, Any, Any, Any]):
         self._number = number
 
     def step(self, action: Any) -> Any:
-        if self._probes.are_retired:
-            raise Halt  # A loop that never calls in has heard nothing of close().
         observation, reward, terminated, truncated, info = result = self.env.step(action)
         ending = ", terminated" * terminated + ", truncated" * truncated
         outcome = _Phrase(f"{show(observation)}, reward {float(reward):g}{ending}")
         entry = Entry("env.step", {"action": _Phrase(show(action))}, outcome)
-        self._probes.step_entries[info["position"]] = entry
-        self._probes.env_of_episode[info["position"][0]] = self._number
+        self._probes.note_step(self._number, info["position"], entry)
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> gym.Env[Any, Any]:

@@ -16,7 +16,9 @@ from external_env.testing import (
     check_adapter,
     check_serving_env,
 )
+from external_env.testing._probe import Probes
 from external_env.testing._report import ADAPTER_RULES, SERVING_RULES
+from external_env.testing._timeline import Halt
 from mock_envs import CountingEnv, MockEnv, NaNRewardEnv, WrongShapeEnv
 from serving_adapters import (
     MultiServing,
@@ -270,9 +272,23 @@ def test_a_loop_that_never_calls_in_is_stopped(monkeypatch):
                 self.env.step(0)
 
     monkeypatch.setattr("external_env.env._CLOSE_PATIENCE_S", 0.01)
-    report = check_adapter(Deaf, timeout_s=5)  # Within which it must be built and begin, too.
+    report = check_adapter(Deaf, timeout_s=2)
     assert rules_with(report, Status.FAILED) == ["fragments-fill", "clean-shutdown"]
     wait_until(lambda: not serving_threads())
+
+
+def test_a_step_that_is_under_way_when_judging_begins_leaves_the_evidence_alone():
+    probes = Probes(action_space=None)
+    env = probes.make()
+    env.reset()
+
+    class Action:
+        def __deepcopy__(self, memo):  # The env copies each action, in the middle of step().
+            probes.retire()
+
+    with pytest.raises(Halt):
+        env.step(Action())
+    assert (probes.step_entries, probes.env_of_episode) == ({}, {})
 
 
 @pytest.mark.slow

@@ -125,6 +125,14 @@ class FastPath:
                 self._handed[chunk.episode] = handed
         return episodes
 
+    def logps(self, observations: Any, env_actions: np.ndarray) -> tuple[Any, Any, np.ndarray]:
+        """The actions on the policy's scale, the network's outputs, and the log-probabilities."""
+        actions = self._scale.to_policy(env_actions)
+        exists = (actions >= 0) & (actions < self._space.n) if self._is_discrete else True
+        logits = self._logits(observations)
+        own = self._from_logits(logits).logp(torch.from_numpy(actions * exists))
+        return actions, logits, np.where(exists, own.numpy(), -np.inf)
+
     def _logits(self, observations: Any) -> np.ndarray:
         return self._network(np.array(observations, np.float32))
 
@@ -158,11 +166,7 @@ class FastPath:
             return []
         choices = [step.choice for step in steps]
         given = np.array([c.action if c.unclipped is None else c.unclipped for c in choices])
-        actions = self._scale.to_policy(given)
-        exists = (actions >= 0) & (actions < self._space.n) if self._is_discrete else True
-        logits = self._logits([step.observation for step in steps])
-        own = self._from_logits(logits).logp(torch.from_numpy(actions * exists))
-        logps = np.where(exists, own.numpy(), -np.inf)
+        actions, logits, logps = self.logps([step.observation for step in steps], given)
         version = self._runner._weights_seq_no
         return [(*row, version) for row in zip(actions, logits, logps, strict=True)]
 

@@ -12,6 +12,7 @@ from external_env.core import values
 from external_env.core.intake import Call
 from external_env.core.play import Play, Returns
 from external_env.core.records import ONLY_AGENT, Choice, Chooser, Episode, Turn
+from external_env.rllib._fast_path import FastPath
 
 _CALL = Call("", None)
 
@@ -60,10 +61,12 @@ class Player:
         A policy without a distribution, such as DQN's, is taken to be greedy.
         """
         lengths = [len(episode.rewards) for episode in episodes]
-        if score := getattr(self._consumer, "logps", None):
+        if isinstance(self._consumer, FastPath):
             observations = np.concatenate([each.observations for each in episodes])
             actions = np.concatenate([each.drawn_actions for each in episodes])
-            logps = score(observations, actions)[2] - self._bridge.scale().log_stretch
+            logps = (
+                self._consumer.logps(observations, actions)[2] - self._bridge.scale().log_stretch
+            )
             return np.split(logps, np.cumsum(lengths)[:-1])
         plays, results = [self.begin() for _ in episodes], [np.empty(n) for n in lengths]
         for t in range(max(lengths)):

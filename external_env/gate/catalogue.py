@@ -40,7 +40,7 @@ def _contract(target: str) -> Iterator[Check]:
     for name in (
         *("fragment-size", "whole-episodes", "transitions", "end-flags", "nested-spaces"),
         *("logged-actions", "logged-action-logp", "action-scale", "training-disabled"),
-        *("bad-call", "loop-error", "policy-error", "shutdown"),
+        *("many-agents", "out-of-bounds", "bad-call", "loop-error", "policy-error", "shutdown"),
     ):
         function = f"contract.{name.replace('-', '_')}"
         yield Check(f"contract/{target}/{name}", function, (target,), 30.0, needs_ray=False)

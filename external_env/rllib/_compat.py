@@ -57,6 +57,13 @@ def merge_metrics(metrics: MetricsLogger, results: list[dict[str, Any]], key: st
     merge(results, key=key)
 
 
+def add_first_observation(episode: Any, observation: Any) -> None:
+    """Early releases refuse one that is out of bounds, which we keep with a warning."""
+    space, episode.observation_space = episode.observation_space, None
+    episode.add_env_reset(observation)
+    episode.observation_space = space
+
+
 def copy_identity(source: Any, target: Any) -> None:
     """Tells a slice of an episode whose it is, and what callbacks have noted on it."""
     for name in "agent_id", "module_id", "multi_agent_episode_id":

@@ -217,7 +217,7 @@ class ModuleBridge(Bridge):
             self._set_chunk(live, event.agent, chunk)
             if is_new:
                 self._call_back("on_episode_created", live)
-            chunk.add_env_reset(event.observation)
+            _compat.add_first_observation(chunk, event.observation)
             return live.tracks[event.agent]
         track = self._live[event.episode].tracks[event.agent]
         assert track.executed is not None

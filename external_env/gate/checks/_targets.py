@@ -23,9 +23,12 @@ class Script(ExternalEnv):
     """Its loop is a function."""
 
     def __init__(
-        self, script: Callable[[ExternalEnv], object], action_space: gym.Space[Any] | None = None
+        self,
+        script: Callable[[ExternalEnv], object],
+        action_space: gym.Space[Any] | None = None,
+        observation_space: gym.Space[Any] = NUMBER,
     ) -> None:
-        super().__init__(action_space or gym.spaces.Discrete(2), NUMBER)
+        super().__init__(action_space or gym.spaces.Discrete(2), observation_space)
         self._script = script
 
     def run(self) -> None:

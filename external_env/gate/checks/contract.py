@@ -2,6 +2,7 @@
 
 import math
 import threading
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,11 +11,11 @@ import gymnasium as gym
 import numpy as np
 
 from external_env.env import ExternalEnv
-from external_env.errors import InvalidCall, PolicyFailed, ServingFailed
+from external_env.errors import ExternalEnvWarning, InvalidCall, PolicyFailed, ServingFailed
 from external_env.gate.checks import Verdict, expect, expect_close
 from external_env.gate.checks._targets import Script, built, config_for, driving, rig, scripted
 from external_env.testing import SampledStep
-from mock_envs import CountingEnv, CrashingEnv, Ledger, MockEnv
+from mock_envs import CountingAgentsEnv, CountingEnv, CrashingEnv, Ledger, Life, MockEnv
 
 _FIELDS = ("observation", "action", "reward", "next_observation", "info")
 # On the new stack a real network takes our fast path, and a mock takes RLlib's own pipeline.
@@ -43,6 +44,37 @@ def nested_spaces(target: str) -> None:
     spaces = gym.spaces
     nest = spaces.Dict(a=spaces.Discrete(3), b=spaces.Tuple([spaces.MultiDiscrete([2, 4])]))
     _expect_as_in_the_ledger(target, _FIELDS, "random", action_space=nest, payload_space=nest)
+
+
+def many_agents(target: str) -> None:
+    """They take turns, and one joins late and is cut off early."""
+    lives = {"host": Life(), "guest": Life(joins=1, leaves=5, truncated=True, num_actions=2)}
+    game: Any = CountingAgentsEnv(lives, length=7, turn_based=True)
+    env = driving(lambda: game, "serving_adapters:MultiAgentServing")
+    with rig(env, target, "random", fragment_length=5) as sampler:
+        steps = [step for _ in range(6) for step in sampler.sample()]
+    expect("the number of different steps", len({tuple(step.observation) for step in steps}), 30)
+    for step in steps:
+        life, t = map(int, step.observation)
+        expect("the agent", step.agent, game.agent_of[life])
+        for name in "action", "reward", "next_observation", "terminated", "truncated":
+            real = getattr(game.ledger.episodes[life][t], name)
+            expect(f"{name} at step {t} of {step.agent}", getattr(step, name), real)
+
+
+def out_of_bounds(target: str) -> None:
+    def script(env: ExternalEnv) -> None:
+        episode = env.start_episode()
+        for observation in 5, 6:
+            env.get_action(episode, [observation])
+        env.end_episode(episode, [7])
+
+    for policy in _BOTH_PATHS:
+        env = Script(script, observation_space=gym.spaces.Box(0, 1, (1,)))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ExternalEnvWarning)
+            steps = _all_steps(env, target, policy)
+        expect("the observations", [step.observation.item() for step in steps], [5, 6])
 
 
 def logged_actions(target: str) -> None:
@@ -154,8 +186,8 @@ def _play(env: ExternalEnv, rewards: list[int], **options: Any) -> None:
     env.end_episode(episode, [len(rewards)])
 
 
-def _all_steps(env: ExternalEnv, target: str) -> list[SampledStep]:
-    with rig(env, target) as sampler:
+def _all_steps(env: ExternalEnv, target: str, policy: str | None = None) -> list[SampledStep]:
+    with rig(env, target, policy) as sampler:
         return [step for batch in sampler.sample_all() for step in batch]
 
 

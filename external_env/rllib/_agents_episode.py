@@ -56,6 +56,10 @@ class AgentsEpisode(MultiAgentEpisode):
             part.is_terminated, part.is_truncated = self.is_terminated, self.is_truncated
         return part
 
+    def concat_episode(self, other: "AgentsEpisode") -> None:
+        super().concat_episode(other)
+        _compat.renumber_joined_steps(self, other)
+
     def _get(
         self, *, indices: Any, agent_ids: Any = None, env_steps: bool = True, **how: Any
     ) -> Any:

@@ -74,6 +74,13 @@ def copy_identity(source: Any, target: Any) -> None:
             setattr(target, name, copy.deepcopy(getattr(source, name)))
 
 
+def renumber_joined_steps(episode: Any, joined: Any) -> None:
+    """Early releases number an agent's steps in a joined piece as if it had always acted."""
+    for agent, chunk in joined.agent_episodes.items():
+        numbers = episode.env_t_to_agent_t[agent].data
+        numbers[len(numbers) - len(chunk) :] = range(chunk.t_started + 1, chunk.t + 1)
+
+
 def admit_any_agent(pipeline: Any) -> None:
     """Connectors look up each agent's space in a dict that they made before it joined."""
     for connector in pipeline.connectors:

@@ -50,7 +50,7 @@ class Serving(EnvRunner):
         # Over all runners; exploration schedules run on it.
         self._lifetime_steps = 0
         self._group_id = kwargs.get("log_dir")
-        self._group_size = kwargs.get("num_workers", config.num_env_runners)
+        self._num_workers = kwargs.get("num_workers", config.num_env_runners)
         _compat.seed_runner(config, kwargs.get("worker_index") or 0)
         super().__init__(config=config, **kwargs)
         if self.module is None:
@@ -66,7 +66,7 @@ class Serving(EnvRunner):
         context = EnvContext(
             self.config.env_config,
             worker_index=self.worker_index or 0,
-            num_workers=self._group_size,
+            num_workers=self._num_workers,
         )
         self._bridge, self.env = self._connect(self._create_env(context))
         self.num_envs = 1

@@ -15,7 +15,7 @@ from external_env.errors import ExternalEnvWarning, InvalidCall, PolicyFailed, S
 from external_env.gate.checks import Verdict, expect, expect_close
 from external_env.gate.checks._targets import Script, built, config_for, driving, rig, scripted
 from external_env.testing import SampledStep
-from mock_envs import CountingAgentsEnv, CountingEnv, CrashingEnv, Ledger, Life, MockEnv
+from mock_envs import CountingAgentsEnv, CountingEnv, CrashingEnv, Ledger, Life, MockEnv, Transition
 
 _FIELDS = ("observation", "action", "reward", "next_observation", "info")
 # On the new stack a real network takes our fast path, and a mock takes RLlib's own pipeline.
@@ -54,12 +54,11 @@ def many_agents(target: str) -> None:
     with rig(env, target, "random", fragment_length=5) as sampler:
         steps = [step for _ in range(6) for step in sampler.sample()]
     expect("the number of different steps", len({tuple(step.observation) for step in steps}), 30)
+    fields = "action", "reward", "next_observation", "terminated", "truncated"
     for step in steps:
         life, t = map(int, step.observation)
         expect("the agent", step.agent, game.agent_of[life])
-        for name in "action", "reward", "next_observation", "terminated", "truncated":
-            real = getattr(game.ledger.episodes[life][t], name)
-            expect(f"{name} at step {t} of {step.agent}", getattr(step, name), real)
+        _expect_fields(fields, step, game.ledger.episodes[life][t], f"step {t} of {step.agent}")
 
 
 def out_of_bounds(target: str) -> None:
@@ -211,9 +210,12 @@ def _expect_as_in_the_ledger(
     expect("the number of different steps", len({step.info["position"] for step in steps}), 70)
     for step in steps:
         episode, t = step.info["position"]
-        real = ledger.episodes[episode][t]
-        for name in fields:
-            expect(f"{name} at step {t} of an episode", getattr(step, name), getattr(real, name))
+        _expect_fields(fields, step, ledger.episodes[episode][t], f"step {t} of an episode")
+
+
+def _expect_fields(fields: tuple[str, ...], step: SampledStep, real: Transition, at: str) -> None:
+    for name in fields:
+        expect(f"{name} at {at}", getattr(step, name), getattr(real, name))
 
 
 def _expect_error(call: Callable[[], object], error: type[Exception], cause: str) -> None:

@@ -1,10 +1,15 @@
-"""What DQN and SAC need, to get a replay buffer on either API stack."""
+"""What DQN and SAC need, to get a seeded replay buffer on either API stack."""
 
 from typing import Any
 
+import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.from_config import from_config
-from ray.rllib.utils.replay_buffers import MultiAgentPrioritizedReplayBuffer, ReplayBuffer
+from ray.rllib.utils.replay_buffers import (
+    EpisodeReplayBuffer,
+    MultiAgentPrioritizedReplayBuffer,
+    ReplayBuffer,
+)
 
 
 def fit_buffer_to_stack(config: Any) -> None:
@@ -21,8 +26,13 @@ def fit_buffer_to_stack(config: Any) -> None:
 
 class BuildsReplayBuffer(Algorithm):
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> ReplayBuffer | None:
-        buffer = config["replay_buffer_config"]
-        if isinstance(buffer["type"], str):
-            return super()._create_local_replay_buffer_if_necessary(config)
-        # Validation has made a class of the name, and RLlib would search it for a substring.
-        return from_config(ReplayBuffer, buffer)
+        settings = config["replay_buffer_config"]
+        if isinstance(settings["type"], str):
+            buffer = super()._create_local_replay_buffer_if_necessary(config)
+        else:
+            # Validation has made a class of the name, and RLlib would search it for a substring.
+            buffer = from_config(ReplayBuffer, settings)
+        # The new stack's buffers draw from a generator of their own, which RLlib never seeds.
+        if isinstance(buffer, EpisodeReplayBuffer):
+            buffer.rng = np.random.default_rng(config["seed"])
+        return buffer

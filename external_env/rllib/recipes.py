@@ -144,7 +144,9 @@ def _sac(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
         config.training(
             actor_lr=rates["actor"], critic_lr=rates["critic"], alpha_lr=rates["entropy"]
         )
-        return config.training(train_batch_size_per_learner=64), network
+        # The critics' layers that join observation and action. RLlib's are tanh, and saturate.
+        fusion = {"fusionnet_hiddens": [64], "fusionnet_activation": "relu"}
+        return config.training(train_batch_size_per_learner=64), network | fusion
     config.training(
         train_batch_size=64,
         optimization_config={f"{name}_learning_rate": rate for name, rate in rates.items()},

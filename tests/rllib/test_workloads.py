@@ -4,6 +4,7 @@ import functools
 
 import gymnasium as gym
 import pytest
+import torch
 
 from external_env import ServingFailed
 from external_env.rllib import recipe
@@ -101,3 +102,18 @@ def test_sac_learns_to_aim_with_a_fifth_of_its_actions_logged(learns, stack, see
 
     options = {"stop_return": -1.7, "max_steps": 1000, "configure": configure}
     assert learns(make, algo="sac", stack=stack, **options) == sees
+
+
+def test_sacs_critics_do_not_saturate(build_algo, learning_seed):
+    """On seed 9, critics with RLlib's tanh layers give one value for everything, and stay so."""
+    seed = 9 + learning_seed
+    env_class = creator(lambda: PartOffPolicyServing(games.Aim(), 0.2, seed=seed))
+    config = recipe("sac", seed=seed).environment(env_class)
+    algo = build_algo(config.training(num_steps_sampled_before_learning_starts=100))
+    for _ in range(2):
+        algo.train()
+    module = algo.learner_group._learner.module["default_policy"]
+    shots = {"obs": torch.tensor([[0.5], [0.5]]), "actions": torch.tensor([[0.4], [-0.6]])}
+    hit, miss = module.compute_q_values(shots).tolist()
+    print(f"seed {seed}: a hit is worth {hit:.1f} (truly 0), a miss {miss:.1f} (truly -5)")
+    assert hit - miss > 1

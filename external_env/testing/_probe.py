@@ -43,8 +43,7 @@ class Probes:
 
     def note_step(self, env_number: int, position: Position, entry: Entry) -> None:
         with self._noting:
-            if self._are_retired:
-                raise Halt  # A loop that never calls in has heard nothing of close().
+            self.halt_if_retired()
             self.step_entries[position] = entry
             self.env_of_episode[position[0]] = env_number
 
@@ -52,6 +51,10 @@ class Probes:
         """Holds the notes still, so that they can be read beside a loop that has not ended."""
         with self._noting:
             self._are_retired = True
+
+    def halt_if_retired(self) -> None:
+        if self._are_retired:
+            raise Halt  # A loop that never calls in has heard nothing of close().
 
     def position(self, observation: Any) -> Position | None:
         """Where the envs made this observation, if they did."""
@@ -68,6 +71,7 @@ class _Probe(gym.Wrapper[Any, Any, Any, Any]):
         self._number = number
 
     def step(self, action: Any) -> Any:
+        self._probes.halt_if_retired()
         observation, reward, terminated, truncated, info = result = self.env.step(action)
         ending = ", terminated" * terminated + ", truncated" * truncated
         outcome = _Phrase(f"{show(observation)}, reward {float(reward):g}{ending}")

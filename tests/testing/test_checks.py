@@ -277,6 +277,16 @@ def test_a_loop_that_never_calls_in_is_stopped(monkeypatch):
     wait_until(lambda: not serving_threads())
 
 
+def test_a_loop_whose_every_step_fails_is_stopped_too():
+    probes = Probes(action_space=None)
+    never_reset = probes.make()
+    with pytest.raises(gym.error.ResetNeeded):
+        never_reset.step(0)
+    probes.retire()
+    with pytest.raises(Halt):
+        never_reset.step(0)
+
+
 def test_a_step_that_is_under_way_when_judging_begins_leaves_the_evidence_alone():
     probes = Probes(action_space=None)
     env = probes.make()

@@ -40,9 +40,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# What passes on the tested Ray must pass on the oldest that we support.
+# What passes on the tested Ray must pass on the oldest that we support. The gate's own checks do
+# not replay the steps of many agents, so one of our tests goes along.
 gate: $(READY)
-	$(BIN)/external-env gate --candidate 2.44.1 --quick --allow .ci/gate-allow.toml $(ARGS)
+	$(BIN)/external-env gate --candidate 2.44.1 --quick --allow .ci/gate-allow.toml \
+		--with pettingzoo --with psutil \
+		"tests/rllib/test_agents.py::test_agents_with_their_own_spaces_train_and_are_reported[new-dqn]" $(ARGS)
 
 install: $(READY)
 

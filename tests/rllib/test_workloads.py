@@ -1,7 +1,5 @@
 """Small learning tests, each beside a control that lacks the feature and must fail."""
 
-import functools
-
 import gymnasium as gym
 import pytest
 import torch
@@ -30,8 +28,8 @@ def learns(learning_seed):
     return attempt
 
 
-def quickly(config, lr=0.02, gamma=0.0, **model):
-    config.training(train_batch_size=100, lr=lr, gamma=gamma)
+def quickly(config, lr=0.02, **model):
+    config.training(train_batch_size=100, lr=lr, gamma=0.0)
     model = {"fcnet_hiddens": [64]} | model
     if config.enable_env_runner_and_connector_v2:
         return config.rl_module(model_config=model)
@@ -58,9 +56,11 @@ def test_two_players_need_a_policy_each(learns, api_stack, game, apart):
 
 @pytest.mark.parametrize("use_lstm", [True, False], ids=["lstm", "control"])
 def test_recall_needs_memory(learns, api_stack, use_lstm):
-    configure = functools.partial(
-        quickly, lr=0.005, gamma=0.5, use_lstm=use_lstm, lstm_cell_size=64, max_seq_len=3
-    )
+    def configure(config):
+        quickly(config, lr=0.005, use_lstm=use_lstm, lstm_cell_size=64, max_seq_len=3)
+        # PG takes the logged step for its own. Any weight on it can drive the policy to one action.
+        config.training(standardize_returns=False)
+
     options = {"stop_return": 0.8, "max_steps": 4000, "stack": api_stack, "configure": configure}
     assert learns(games.Recall, **options) == use_lstm
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from external_env.core import space_format
-from external_env.env import ExternalEnv, record
+from external_env._core import space_format
+from external_env.env import is_initialised, record
 from external_env.errors import ConfigurationError
 from external_env.multi_agent import ExternalMultiAgentEnv
 
@@ -120,7 +120,7 @@ class NamedServing:
                 lambda: gym.make(env_config["env"]),
                 env_config["seed"] + worker_index,
             )
-        if launch.get("record") and isinstance(env, ExternalEnv) and env._is_initialised():
+        if launch.get("record") and is_initialised(env):
             record(env, launch["record"])
         return env
 

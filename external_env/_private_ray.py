@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
@@ -19,6 +18,7 @@ from ray._private import utils as ray_utils
 from ray.rllib.algorithms import algorithm
 from ray.tune.trainable import trainable
 
+from external_env._environ import variables
 from external_env.errors import ConfigurationError
 
 
@@ -41,9 +41,7 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="external-env-")))
         # Every Algorithm makes itself a log folder under ~/ray_results; no setting moves that.
         for module in trainable, algorithm:
-            stack.enter_context(
-                mock.patch.object(module, "DEFAULT_STORAGE_PATH", str(scratch), create=True)
-            )
+            stack.enter_context(_setting(module, "DEFAULT_STORAGE_PATH", str(scratch)))
         if not ray.is_initialized():
             _forget_auth_token()
             stack.callback(_forget_auth_token)
@@ -54,9 +52,9 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
                 ray.init(address, logging_level=logging.ERROR)
             else:
                 # Ray read its environment variable when it was imported.
-                stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+                stack.enter_context(_setting(ray_constants, "ENABLE_RAY_CLUSTER", False))
                 # Ray Data would gather usage statistics, and ask a Prometheus server for more.
-                stack.enter_context(_variables(RAY_DATA_USAGE_DISABLED="1"))
+                stack.enter_context(variables(RAY_DATA_USAGE_DISABLED="1"))
                 _start(scratch, num_cpus)
         yield
 
@@ -102,7 +100,7 @@ def _start(home: Path, num_cpus: int | None) -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
     }
-    with _variables(**for_daemons):
+    with variables(**for_daemons):
         ray.init(
             "local",
             num_cpus=num_cpus,
@@ -113,15 +111,11 @@ def _start(home: Path, num_cpus: int | None) -> None:
 
 
 @contextmanager
-def _variables(**values: str) -> Iterator[None]:
-    """Unlike ``mock.patch.dict``, leaves alone what others set meanwhile."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+def _setting(module: object, name: str, value: object) -> Iterator[None]:
+    """Changes one of Ray's constants for a while."""
+    before = getattr(module, name, None)
+    setattr(module, name, value)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        setattr(module, name, before)

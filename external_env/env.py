@@ -5,21 +5,20 @@ import os
 import threading
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import Any, NoReturn, SupportsFloat, TypeVar, cast
+from typing import Any, NoReturn, SupportsFloat, TypeVar
 
 from gymnasium import Space
 
-from external_env.core.broker import Broker
-from external_env.core.desk import Desk
-from external_env.core.episodes import Episodes
-from external_env.core.runner import Runner
-from external_env.core.spaces import Spaces
-from external_env.core.tap import tapped, watcher_of_new_envs
+from external_env._core.agents import table_for
+from external_env._core.calls import callers_stack_level, validator_for
+from external_env._core.collector import Collector
+from external_env._core.spaces import Spaces
+from external_env._state import EnvState
 from external_env.errors import ConfigurationError, ExternalEnvWarning
 
 _Id = TypeVar("_Id", bound=Hashable)
 
-_CLOSE_PATIENCE_S = 5.0
+_CLOSE_TIMEOUT_S = 5.0
 
 
 class ExternalEnv:
@@ -47,7 +46,8 @@ class ExternalEnv:
             ``end_episode`` wait for it.
     """
 
-    # Private attributes are name-mangled, so that a subclass is free to use any name.
+    # Our only attribute besides the spaces, so that a subclass is free to use any other name.
+    _external_env: EnvState
 
     def __init__(
         self,
@@ -71,18 +71,24 @@ class ExternalEnv:
         _require_count("max_policy_lag", max_policy_lag, least=0)
         self.action_space = action_space
         self.observation_space = observation_space
-        self.__broker = Broker(
-            Episodes(
-                max_concurrent, _seconds("episode_timeout_s", episode_timeout_s), reward_window
-            ),
+        spaces = vars(self).get("_external_env")
+        if not isinstance(spaces, Spaces):
+            spaces = Spaces.single(action_space, observation_space)
+        episodes = table_for(
+            spaces,
+            max_concurrent=max_concurrent,
+            timeout_s=_seconds("episode_timeout_s", episode_timeout_s),
+            reward_window=int(reward_window),
+        )
+        collector = Collector(
+            episodes,
             max_backlog=max_backlog,
-            max_policy_lag=max_policy_lag,
             action_timeout_s=_seconds("action_timeout_s", action_timeout_s),
         )
-        self.__desk = Desk(self.__broker, self._declare_spaces(), strict=strict)
+        calls = validator_for(collector, spaces, strict=strict)
+        self._external_env = EnvState(calls, collector, int(max_policy_lag))
         if record_to is not None:
             record(self, record_to, record_every_s)
-        self.__watcher = watcher_of_new_envs.get()
 
     def run(self) -> None:
         """Override this with your loop. It gets its own thread when a runner first samples.
@@ -91,7 +97,6 @@ class ExternalEnv:
         ``sample()`` hands over what is left and then raises ``ServingFinished``.
         """
 
-    @tapped
     def start_episode(
         self, episode_id: Hashable | None = None, training_enabled: bool = True
     ) -> Any:
@@ -99,23 +104,20 @@ class ExternalEnv:
 
         With ``training_enabled=False`` the episode is served and reported, but not trained on.
         """
-        return self.__desk.start_episode(episode_id, training_enabled)
+        return self._external_env.calls.start_episode(episode_id, training_enabled)
 
-    @tapped
     def get_action(self, episode_id: Hashable, observation: Any) -> Any:
         """Returns the policy's action, which you then execute.
 
         Blocks until a runner is sampling. After ``ActionTimeout`` or ``PolicyFailed`` the episode
         is as it was before the call.
         """
-        return self.__desk.get_action(episode_id, observation)
+        return self._external_env.calls.get_action(episode_id, observation)
 
-    @tapped
     def get_actions(self, observations: Mapping[_Id, Any]) -> dict[_Id, Any]:
         """``get_action`` for several episodes, by id, in one forward pass. All succeed or none."""
-        return self.__desk.get_actions(observations)
+        return self._external_env.calls.get_actions(observations)
 
-    @tapped
     def log_action(
         self,
         episode_id: Hashable,
@@ -128,9 +130,8 @@ class ExternalEnv:
 
         ``action_logp`` is the log of the probability, or density, with which you chose it.
         """
-        self.__desk.log_action(episode_id, observation, action, action_logp)
+        self._external_env.calls.log_action(episode_id, observation, action, action_logp)
 
-    @tapped
     def log_returns(
         self,
         episode_id: Hashable,
@@ -144,9 +145,8 @@ class ExternalEnv:
         With ``step=n`` both go to the episode's n-th action instead, counted from 0. That raises
         ``StepGone`` if the step has left the ``reward_window``.
         """
-        self.__desk.log_returns(episode_id, reward, info, step)
+        self._external_env.calls.log_returns(episode_id, reward, info, step)
 
-    @tapped
     def end_episode(
         self, episode_id: Hashable, observation: Any, *, truncated: bool = False
     ) -> None:
@@ -155,21 +155,22 @@ class ExternalEnv:
         Pass ``truncated=True`` if it was cut off, by a time limit say, and could have gone on:
         the learner then bootstraps from this observation.
         """
-        self.__desk.end_episode(episode_id, observation, truncated)
+        self._external_env.calls.end_episode(episode_id, observation, truncated)
 
-    @tapped
     def close(self) -> None:
         """Wakes every waiting call with ``EnvClosed``, and waits a moment for ``run()`` to end.
 
         Open episodes end as truncated. Safe to call twice. An override must call this too.
         """
-        if not self.__broker.close(_CLOSE_PATIENCE_S):
+        if (hook := self._external_env.hook) is not None:
+            hook.on_close()
+        if not self._external_env.close(_CLOSE_TIMEOUT_S):
             warnings.warn(
-                f"{type(self).__name__}.run() is still going {_CLOSE_PATIENCE_S:g} s after "
+                f"{type(self).__name__}.run() is still going {_CLOSE_TIMEOUT_S:g} s after "
                 "close(). Let EnvClosed propagate out of it, or override close() to wake whatever "
                 "it is waiting for.",
                 ExternalEnvWarning,
-                stacklevel=3,
+                stacklevel=callers_stack_level(),
             )
 
     def __reduce__(self) -> NoReturn:
@@ -178,59 +179,46 @@ class ExternalEnv:
             "creator: register_env(name, lambda ctx: MyEnv(...))."
         )
 
-    def _meet_runner(self, runner: Runner) -> None:
-        """Called when a runner has built this env, long before it samples."""
 
-    def _patience_s(self) -> float | None:
-        """How long a remote runner may keep the trainer waiting for this env's steps."""
-        return None
-
-    def _attach_sampler(self) -> Broker:
-        """For the one runner that samples this env: starts ``run()``, if it is overridden."""
-        has_loop = getattr(self.run, "__func__", None) is not ExternalEnv.run
-        self.__broker.attach(self.run if has_loop else None, type(self).__name__)
-        return self.__broker
-
-    def _close_for_runner(self) -> None:
-        """A subclass written for RLlib's class may have a ``close()`` that skips ours."""
-        try:
-            self.close()
-        finally:
-            if not self.__broker.is_closed:
-                ExternalEnv.close(self)
-
-    def _release_sampler(self) -> bool:
-        """Stops serving without a subclass's help. Returns whether ``run()`` has ended."""
-        return self.__broker.close(patience_s=0)
-
-    def _is_initialised(self) -> bool:
-        return "_ExternalEnv__broker" in vars(self)
-
-    def _declare_spaces(self) -> Spaces:
-        return Spaces.single(self.action_space, self.observation_space)
+def declare_spaces(env: ExternalEnv, spaces: Spaces) -> None:
+    """Gives an env its agents. A subclass of ours calls this before ``ExternalEnv.__init__``."""
+    vars(env)["_external_env"] = spaces
 
 
-def desk_of(env: ExternalEnv) -> Desk:
-    """For the rest of the package."""
-    desk: Desk = vars(env)["_ExternalEnv__desk"]
-    return desk
+def is_initialised(env: object) -> bool:
+    """Whether it is an ``ExternalEnv`` whose constructor has called ours."""
+    return isinstance(env, ExternalEnv) and isinstance(vars(env).get("_external_env"), EnvState)
+
+
+def state_of(env: ExternalEnv) -> EnvState:
+    return env._external_env
+
+
+def has_many_agents(env: Any) -> bool:
+    return is_initialised(env) and state_of(env).spaces.is_multi_agent
 
 
 def record(env: ExternalEnv, folder: str | os.PathLike[str], every_s: float = 10.0) -> None:
-    from external_env._recording.writer import Recorder  # Only now, since it brings pyarrow.
+    from external_env._recording.writer import ParquetRecorder  # Only now: it brings pyarrow.
 
     interval_s = _seconds("record_every_s", every_s) or threading.TIMEOUT_MAX
-    broker_of(env).witness = Recorder(folder, desk_of(env).spaces, interval_s)
+    collector = state_of(env).collector
+    collector.record_with(ParquetRecorder(folder, collector, interval_s))
 
 
-def has_many_agents(env: object) -> bool:
-    is_ready = isinstance(env, ExternalEnv) and env._is_initialised()
-    return is_ready and desk_of(cast(ExternalEnv, env)).spaces.is_multi_agent
+def start_loop(env: ExternalEnv) -> None:
+    """Starts ``run()`` if it is overridden. The one runner that samples the env calls this."""
+    has_loop = getattr(env.run, "__func__", None) is not ExternalEnv.run
+    state_of(env).start(env.run if has_loop else None, type(env).__name__)
 
 
-def broker_of(env: ExternalEnv) -> Broker:
-    broker: Broker = vars(env)["_ExternalEnv__broker"]
-    return broker
+def close_for_runner(env: ExternalEnv) -> None:
+    """Closes an env whose own ``close()`` may skip ours, if it was written for RLlib's class."""
+    try:
+        env.close()
+    finally:
+        if not state_of(env).collector.is_closed:
+            ExternalEnv.close(env)
 
 
 def _require_count(name: str, value: Any, least: int = 1) -> None:

@@ -4,13 +4,20 @@ Each class has a ``code`` that never changes, for logs and for other languages.
 """
 
 import queue
+from collections.abc import Hashable
 from typing import ClassVar
 
 
 class ExternalEnvError(Exception):
-    """The base of all our errors."""
+    """The base of all our errors.
+
+    Attributes:
+        code: A name for the kind of error, which never changes.
+        episode_id: The episode that the error is about, or ``None``.
+    """
 
     code: ClassVar[str] = "external_env_error"
+    episode_id: Hashable = None
 
 
 class ExternalEnvWarning(UserWarning):

@@ -5,9 +5,8 @@ from typing import Any, SupportsFloat
 
 from gymnasium import Space
 
-from external_env.core.spaces import Spaces
-from external_env.core.tap import tapped
-from external_env.env import ExternalEnv, desk_of
+from external_env._core.spaces import Spaces
+from external_env.env import ExternalEnv, declare_spaces
 
 _SpaceOrSpaces = Space[Any] | dict[Any, Space[Any]]
 
@@ -35,22 +34,20 @@ class ExternalMultiAgentEnv(ExternalEnv):
         agents: Iterable[str | int] | None = None,
         **options: Any,
     ) -> None:
-        self.__spaces = Spaces.multi(action_space, observation_space, agents)
+        declare_spaces(self, Spaces.multi(action_space, observation_space, agents))
         super().__init__(action_space, observation_space, max_concurrent, **options)  # type: ignore[arg-type]
 
-    @tapped
     def get_action(
         self, episode_id: Hashable, observation_dict: Mapping[Any, Any]
     ) -> dict[Any, Any]:
         """Returns an action for each observed agent, and blocks as ``ExternalEnv.get_action`` does.
 
         An agent that has finished gets none. If it has only just finished, this is its last
-        observation.
+        observation, and any later one draws a warning.
         """
-        actions: dict[Any, Any] = desk_of(self).get_action(episode_id, observation_dict)
+        actions: dict[Any, Any] = self._external_env.calls.get_action(episode_id, observation_dict)
         return actions
 
-    @tapped
     def log_action(  # type: ignore[override]
         self,
         episode_id: Hashable,
@@ -60,9 +57,8 @@ class ExternalMultiAgentEnv(ExternalEnv):
         action_logp: Mapping[Any, float | None] | None = None,
     ) -> None:
         """Records the actions of the agents that you chose for. Others may use ``get_action``."""
-        desk_of(self).log_action(episode_id, observation_dict, action_dict, action_logp)
+        self._external_env.calls.log_action(episode_id, observation_dict, action_dict, action_logp)
 
-    @tapped
     def log_returns(  # type: ignore[override]
         self,
         episode_id: Hashable,
@@ -80,9 +76,8 @@ class ExternalMultiAgentEnv(ExternalEnv):
         other agents. The episode itself stays open until ``end_episode``.
         """
         flags = multiagent_done_dict, truncated_dict
-        desk_of(self).log_returns(episode_id, reward_dict, info_dict, step, *flags)
+        self._external_env.calls.log_returns(episode_id, reward_dict, info_dict, step, *flags)
 
-    @tapped
     def end_episode(
         self, episode_id: Hashable, observation_dict: Mapping[Any, Any], *, truncated: bool = False
     ) -> None:
@@ -90,7 +85,4 @@ class ExternalMultiAgentEnv(ExternalEnv):
 
         For an agent without one, its observation before is repeated.
         """
-        desk_of(self).end_episode(episode_id, observation_dict, truncated)
-
-    def _declare_spaces(self) -> Spaces:
-        return self.__spaces
+        self._external_env.calls.end_episode(episode_id, observation_dict, truncated)

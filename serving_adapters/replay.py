@@ -4,9 +4,7 @@ import itertools
 import os
 from typing import Any
 
-from external_env import ExternalEnv
-from external_env.core.spaces import Spaces
-from external_env.env import desk_of
+from external_env import ExternalEnv, ExternalMultiAgentEnv
 
 _COLUMNS = (
     "obs",
@@ -29,19 +27,27 @@ class ReplayServing(ExternalEnv):
     def __init__(
         self, path: str | os.PathLike[str], *, epochs: int | None = 1, **options: Any
     ) -> None:
-        from external_env._recording.reader import Recording  # It brings pyarrow.
+        from external_env.offline import Recording  # It brings pyarrow.
 
-        self._recording, self._epochs = Recording.open(path), epochs
-        super().__init__(*self._recording.spaces.as_declared(), **options)
+        recording = Recording(path)
+        self._recording, self._epochs = recording, epochs
+        if recording.has_many_agents:
+            # Only the recording says which of the two base classes has the right calls.
+            self.__class__ = type(type(self).__name__, (type(self), ExternalMultiAgentEnv), {})
+            options["agents"] = recording.agents
+        super().__init__(recording.action_space, recording.observation_space, **options)
 
     def run(self) -> None:
-        play = self._play_agents if self._recording.spaces.is_multi_agent else self._play
         for _ in itertools.count() if self._epochs is None else range(self._epochs):
-            play()
+            if isinstance(self, ExternalMultiAgentEnv):
+                for rows in self._recording.episodes():
+                    _play_agents(self, rows)
+            else:
+                self._play()
 
     def _play(self) -> None:
         last_seen: dict[str, Any] = {}
-        for row in self._recording.rows():
+        for row in self._recording:
             episode = row["eps_id"]
             if episode not in last_seen:
                 self.start_episode(episode, row["training_enabled"])
@@ -53,21 +59,18 @@ class ReplayServing(ExternalEnv):
         for episode, observation in last_seen.items():  # The recording stopped before they did.
             self.end_episode(episode, observation, truncated=True)
 
-    def _play_agents(self) -> None:
-        for episode, rows in self._recording.games():
-            self.start_episode(episode, rows[0]["training_enabled"])
-            last_seen: dict[Any, Any] = {}
-            for _, group in itertools.groupby(rows, lambda row: row["env_t"]):
-                moves = {row["agent_id"]: row for row in group}
-                obs, actions, logps, rewards, infos, done, cut, after = (
-                    {agent: row[name] for agent, row in moves.items()} for name in _COLUMNS
-                )
-                desk_of(self).log_action(episode, obs, actions, logps)
-                desk_of(self).log_returns(episode, rewards, infos, None, done, cut)
-                finished = {agent: after[agent] for agent in moves if done[agent] or cut[agent]}
-                desk_of(self).log_action(episode, finished, {}, None)
-                last_seen |= after
-            self.end_episode(episode, last_seen, truncated=not any(done.values()))
 
-    def _declare_spaces(self) -> Spaces:
-        return self._recording.spaces
+def _play_agents(env: ExternalMultiAgentEnv, rows: list[dict[str, Any]]) -> None:
+    episode = env.start_episode(rows[0]["eps_id"], rows[0]["training_enabled"])
+    last_seen: dict[Any, Any] = {}
+    for _, group in itertools.groupby(rows, lambda row: row["env_t"]):
+        moves = {row["agent_id"]: row for row in group}
+        obs, actions, logps, rewards, infos, done, cut, after = (
+            {agent: row[name] for agent, row in moves.items()} for name in _COLUMNS
+        )
+        env.log_action(episode, obs, actions, action_logp=logps)
+        env.log_returns(episode, rewards, infos, done, truncated_dict=cut)
+        # The agents that have finished take no action, so this only gives their last observations.
+        env.log_action(episode, {a: after[a] for a in moves if done[a] or cut[a]}, {})
+        last_seen |= after
+    env.end_episode(episode, last_seen, truncated=not any(done.values()))

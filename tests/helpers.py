@@ -8,11 +8,11 @@ import psutil
 from gymnasium import spaces
 
 from external_env import ExternalEnv
-from external_env.env import broker_of
+from external_env.env import state_of
 
 NUMBER = spaces.Box(-np.inf, np.inf, (1,), np.float32)
 # Long enough for a busy machine; a passing test never waits this long.
-PATIENCE_S = 60
+LONG_WAIT_S = 60
 
 
 class Script(ExternalEnv):
@@ -66,8 +66,23 @@ def gcs_server():
     return server
 
 
+def collector_of(env):
+    return state_of(env).collector
+
+
+def set_clock(env, clock):
+    collector_of(env).episodes.clock = clock
+
+
+def policy_of(runner):
+    """The object that chooses a runner's actions."""
+    from external_env.rllib._sampling import sampling_of
+
+    return sampling_of(runner).policy
+
+
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + LONG_WAIT_S
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.001)
@@ -75,11 +90,11 @@ def wait_until(condition):
 
 def wait_until_queued(env, count):
     """Orders threads without guessing at a delay: a blocked call shows only in the queue."""
-    wait_until(lambda: len(broker_of(env)._queue) == count)
+    wait_until(lambda: collector_of(env).backlog == count)
 
 
 def wait_until_slowed(env, callers=1):
-    wait_until(lambda: len(broker_of(env)._has_room._waiters) == callers)
+    wait_until(lambda: len(collector_of(env)._has_room._waiters) == callers)
 
 
 def creator(make):

@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import external_env as ee
-from tests.helpers import NUMBER, PATIENCE_S, passive_env, wait_until_queued, wait_until_slowed
+from tests.helpers import LONG_WAIT_S, NUMBER, passive_env, wait_until_queued, wait_until_slowed
 
 CALLS = {
     "get_action": lambda env, episode: env.get_action(episode, [0]),
@@ -222,7 +222,7 @@ def test_close_wakes_every_waiter(in_thread):
     ]
     wait_until_slowed(env, 2)
     env.close()
-    assert [type(call.exception(PATIENCE_S)) for call in waiting] == [ee.EnvClosed] * 4
+    assert [type(call.exception(LONG_WAIT_S)) for call in waiting] == [ee.EnvClosed] * 4
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -15,16 +15,15 @@ import pyarrow as pa
 import pyarrow.parquet
 import tree
 
+from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._recording import table
-from external_env.core.records import ONLY_AGENT
-from external_env.core.spaces import Spaces
 from external_env.errors import ConfigurationError
 
 _ROWS_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
-class Trajectory:
+class RecordedEpisode:
     """One episode of one agent. Each column is an array, or a nest of them, by step."""
 
     eps_id: str
@@ -45,14 +44,14 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordingFiles:
     """The files that were there when it was opened."""
 
     files: list[Path]
     spaces: Spaces
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "Recording":
+    def open(cls, path: str | os.PathLike[str]) -> "RecordingFiles":
         path = Path(path).absolute()
         files = [path] if path.is_file() else files_in(path)
         if not files:
@@ -73,7 +72,7 @@ class Recording:
         for file in self.files:
             yield from batches_in(file)
 
-    def episodes(self, batches: Iterable[Any]) -> Iterator[Trajectory]:
+    def episodes(self, batches: Iterable[Any]) -> Iterator[RecordedEpisode]:
         """For one agent. In the order that they ended, and then those that never did."""
         pieces: dict[str, list[Any]] = {}
         for batch in batches:
@@ -105,8 +104,8 @@ class Recording:
                     rows[i][name] = _take(column, n)
             yield from rows
 
-    def games(self) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-        """For many agents: each episode's id, and its rows in the order that the agents acted."""
+    def rows_by_episode(self) -> Iterator[list[dict[str, Any]]]:
+        """Yields each episode's rows, in the order that its agents acted."""
         ids = (eps_id for batch in self.batches() for eps_id in batch["eps_id"].to_pylist())
         sizes = Counter(ids)
         rows: dict[str, list[dict[str, Any]]] = {}
@@ -114,7 +113,7 @@ class Recording:
             eps_id = row["eps_id"]
             rows.setdefault(eps_id, []).append(row)
             if len(rows[eps_id]) == sizes[eps_id]:
-                yield eps_id, sorted(rows.pop(eps_id), key=lambda row: row["env_t"])
+                yield sorted(rows.pop(eps_id), key=lambda row: row.get("env_t", row["t"]))
 
     def _columns(self, batch: Any) -> list[Any]:
         def nest(what: str, name: str) -> Any:
@@ -159,8 +158,8 @@ def _take(column: Any, rows: Any) -> Any:
     return tree.map_structure(lambda leaf: leaf[rows], column)
 
 
-def _joined(eps_id: str, pieces: list[list[Any]]) -> Trajectory:
+def _joined(eps_id: str, pieces: list[list[Any]]) -> RecordedEpisode:
     columns = pieces[0]
     if len(pieces) > 1:
         columns = tree.map_structure(lambda *parts: np.concatenate(parts), *pieces)
-    return Trajectory(eps_id, *columns)
+    return RecordedEpisode(eps_id, *columns)

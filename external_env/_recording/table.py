@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from gymnasium import spaces as gym_spaces
 
-from external_env.core import space_format, values
-from external_env.core.records import Agent, Chooser, Step
-from external_env.core.spaces import Pair, Spaces
+from external_env._core import buffer, space_format
+from external_env._core.layout import Batch, Layout, Leaf
+from external_env._core.messages import brief
+from external_env._core.records import NO_VERSION, Ending, EpisodeState, Fragment
+from external_env._core.spaces import Agent, Pair, Spaces
 from external_env.errors import ConfigurationError
 
 FORMAT_VERSION = 1
@@ -30,49 +31,92 @@ def spaces_of(schema: Any, file: object) -> Spaces:
     )
 
 
-def to_table(spaces: Spaces, rows: Sequence[tuple[str, Step]]) -> Any:
-    """``rows`` are steps, each with the id of its episode in the recording."""
-    ids, steps = zip(*rows, strict=True)
-    choices, agents = [step.choice for step in steps], [step.agent for step in steps]
+def to_table(spaces: Spaces, fragments: Sequence[Fragment], prefix: str) -> Any:
+    """Returns the fragments' steps in the order that they were completed.
 
-    def nested(what: str, items: list[Any]) -> Any:
-        if (shared := shared_pair(spaces)) is not None:
-            return _to_array(getattr(shared, what), items)
-        columns = {}
-        for agent, pair in spaces.pairs.items():
-            places = np.array([each == agent for each in agents])
-            own = _to_array(getattr(pair, what), [items[i] for i in np.flatnonzero(places)])
-            columns[str(agent)] = own.take(pa.array(places.cumsum() - 1, mask=~places))
-        return pa.StructArray.from_arrays(list(columns.values()), list(columns))
+    Args:
+        prefix: Sets this writer's episode ids apart from those of every other.
+    """
+    groups: dict[Agent, list[Fragment]] = {}
+    is_shared = shared_pair(spaces) is not None
+    for fragment in fragments:
+        agent = spaces.key(fragment.trajectory.agent)
+        groups.setdefault(agent, []).append(fragment)
+    parts = [_columns(spaces, agent, own, prefix, is_shared) for agent, own in groups.items()]
+    metadata = {"format_version": FORMAT_VERSION, "spaces": space_format.to_json(spaces)}
+    table = pa.concat_tables(pa.table(part) for part in parts)
+    order = table["order"].to_numpy()
+    table = table.drop_columns("order").replace_schema_metadata(
+        {_METADATA_KEY: json.dumps(metadata)}
+    )
+    return table if (np.diff(order) > 0).all() else table.take(order.argsort())
 
+
+def _columns(
+    spaces: Spaces, agent: Agent, fragments: list[Fragment], prefix: str, is_shared: bool
+) -> dict[str, Any]:
+    """Returns the columns of fragments that were gathered together, and ``order`` to sort by."""
+    stored, trajectories = fragments[0].columns, [each.trajectory for each in fragments]
+    sizes = np.array([each.size for each in fragments])
+    owners = np.repeat(np.arange(len(fragments)), sizes)
+    places = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
+    rows = np.array([each.offset for each in fragments])[owners] + places
+    is_last = places == sizes[owners] - 1
+
+    def by_fragment(values: list[Any], kind: Any) -> Any:
+        return pa.array(values, kind).take(owners)
+
+    def ends_as(ending: Ending) -> np.ndarray:
+        return np.asarray(is_last & np.array([f.ending is ending for f in fragments])[owners])
+
+    def nested(what: str, name: str, rows: np.ndarray) -> Any:
+        layout = getattr(spaces.layouts[agent], what)
+        own = _to_array(layout, [stored[name, i][rows] for i in range(len(layout.leaves))])
+        if is_shared:
+            return own
+        fields = [
+            own if other == agent else pa.nulls(len(rows), _type_of(getattr(layouts, what)))
+            for other, layouts in spaces.layouts.items()
+        ]
+        return pa.StructArray.from_arrays(fields, list(map(str, spaces.layouts)))
+
+    infos = ["{}"] * len(rows)
+    for fragment, first in zip(fragments, sizes.cumsum() - sizes, strict=True):
+        for t, info in fragment.infos.items():
+            if t >= fragment.start:
+                infos[first + t - fragment.start] = json.dumps(_json_safe(info, 0))
+    logps, versions = stored[buffer.LOGP][rows], stored[buffer.VERSION][rows]
+    episodes = [each.episode for each in trajectories]
     # The names are RLlib's, whose offline input fails on text in any column that it does not know.
     columns = {
-        "eps_id": pa.array(ids, pa.string()),
-        "obs": nested("observation", [step.observation for step in steps]),
-        "actions": nested("action", [choice.action for choice in choices]),
-        "rewards": pa.array([step.reward for step in steps], pa.float64()),
-        "new_obs": nested("observation", [step.next_observation for step in steps]),
-        "terminateds": pa.array([step.terminated for step in steps], pa.bool_()),
-        "truncateds": pa.array([step.truncated for step in steps], pa.bool_()),
-        "action_logp": pa.array([choice.logp for choice in choices], pa.float64()),
-        "t": pa.array([step.index for step in steps], pa.int64()),
-        "action_logged": pa.array([c.chooser is Chooser.CALLER for c in choices], pa.bool_()),
-        "weights_version": pa.array([choice.weights_version for choice in choices], pa.int64()),
-        "training_enabled": pa.array([step.episode.training_enabled for step in steps], pa.bool_()),
-        "infos": pa.array([_json(step.info) for step in steps], pa.string()),
+        "eps_id": by_fragment([_episode_id(each, prefix) for each in episodes], pa.string()),
+        "obs": nested("observation", buffer.OBSERVATION, rows),
+        "actions": nested("action", buffer.ACTION, rows),
+        "rewards": stored[buffer.REWARD][rows],
+        "new_obs": nested("observation", buffer.OBSERVATION, rows + 1),
+        "terminateds": ends_as(Ending.TERMINATED),
+        "truncateds": ends_as(Ending.TRUNCATED),
+        "action_logp": pa.array(logps, pa.float64(), mask=np.isnan(logps)),
+        "t": np.array([each.start for each in fragments])[owners] + places,
+        "action_logged": versions == NO_VERSION,
+        "weights_version": pa.array(versions, pa.int64(), mask=versions == NO_VERSION),
+        "training_enabled": by_fragment([each.training_enabled for each in episodes], pa.bool_()),
+        "infos": pa.array(infos, pa.string()),
     }
-    if any(
-        values.is_continuous(leaf)
-        for p in spaces.pairs.values()
-        for leaf in values.leaves(p.action)
-    ):
-        drawn = [c.action if c.unclipped is None else c.unclipped for c in choices]
-        columns["unclipped_actions"] = nested("action", drawn)
+    if any(layouts.action.has_continuous for layouts in spaces.layouts.values()):
+        has_own = spaces.layouts[agent].action.has_continuous
+        name = buffer.UNCLIPPED if has_own else buffer.ACTION
+        columns["unclipped_actions"] = nested("action", name, rows)
     if spaces.is_multi_agent:
-        columns["agent_id"] = pa.array(map(json.dumps, agents), pa.string())
-        columns["env_t"] = pa.array([step.env_t for step in steps], pa.int64())
-    metadata = {"format_version": FORMAT_VERSION, "spaces": space_format.to_json(spaces)}
-    return pa.table(columns, metadata={_METADATA_KEY: json.dumps(metadata)})
+        columns["agent_id"] = by_fragment([json.dumps(t.agent) for t in trajectories], pa.string())
+        columns["env_t"] = stored[buffer.ENV_STEP][rows]
+    return columns | {"order": stored[buffer.ORDER][rows + 1]}
+
+
+def _episode_id(episode: EpisodeState, prefix: str) -> str:
+    """The caller's id may come again, so it only follows a number that does not."""
+    own = str(episode.id).encode(errors="backslashreplace").decode()
+    return f"{prefix}-{episode.serial}:{own}"
 
 
 def shared_pair(spaces: Spaces) -> Pair | None:
@@ -86,41 +130,44 @@ def from_column(spaces: Spaces, agent: Agent, what: str, column: Any) -> Any:
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if shared_pair(spaces) is None:
         array = array.field(str(agent))
-    return _from_array(getattr(spaces.pairs[spaces.key(agent)], what), array)
+    layout = getattr(spaces.layouts[spaces.key(agent)], what)
+    return layout.nest([_leaf_column(leaf, array) for leaf in layout.leaves])
 
 
-def _to_array(space: Any, items: list[Any]) -> Any:
-    if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
-        keys: Any = list(space) if isinstance(space, gym_spaces.Dict) else range(len(space))
-        children = [_to_array(space[key], [item[key] for item in items]) for key in keys]
-        return pa.StructArray.from_arrays(children, list(map(str, keys)))
-    array = pa.array(np.array(items, space.dtype).reshape(-1))
-    for size in reversed(space.shape):
-        offsets = np.arange(0, len(array) + 1, size, dtype=np.int32)
-        array = pa.ListArray.from_arrays(offsets, array)
-    return array
-
-
-def _from_array(space: Any, array: Any) -> Any:
-    if isinstance(space, gym_spaces.Dict):
-        return {key: _from_array(child, array.field(key)) for key, child in space.items()}
-    if isinstance(space, gym_spaces.Tuple):
-        return tuple(_from_array(child, array.field(str(i))) for i, child in enumerate(space))
-    for _ in space.shape:
+def _leaf_column(leaf: Leaf, array: Any) -> np.ndarray:
+    for key in leaf.path:
+        array = array.field(str(key))
+    for _ in leaf.shape:
         array = array.flatten()
-    return np.array(array.to_numpy(zero_copy_only=False), space.dtype).reshape(-1, *space.shape)
+    return np.array(array.to_numpy(zero_copy_only=False), leaf.dtype).reshape(-1, *leaf.shape)
 
 
-def _json(info: dict[Any, Any]) -> str:
-    return json.dumps(_plain(info, 0)) if info else "{}"
+def _to_array(layout: Layout, batch: Batch) -> Any:
+    leaves = []
+    for rows in batch:
+        array = pa.array(rows.reshape(-1))
+        for size in reversed(rows.shape[1:]):
+            array = pa.ListArray.from_arrays(
+                np.arange(0, len(array) + 1, size, dtype=np.int32), array
+            )
+        leaves.append(array)
+    return layout.nest(leaves, _struct, lambda children: _struct(list(enumerate(children))))
 
 
-def _plain(value: Any, depth: int) -> Any:
-    """What JSON cannot hold is kept as its ``repr``: no info may stop a recording."""
+def _struct(fields: list[tuple[Any, Any]]) -> Any:
+    return pa.StructArray.from_arrays([child for _, child in fields], [str(k) for k, _ in fields])
+
+
+def _type_of(layout: Layout) -> Any:
+    return _to_array(layout, layout.allocate(0)).type
+
+
+def _json_safe(value: Any, depth: int) -> Any:
+    """What JSON cannot hold is kept as its ``repr``, because no info may stop a recording."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict) and depth < 50:
-        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        return {str(key): _json_safe(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple) and depth < 50:
-        return [_plain(item, depth + 1) for item in value]
-    return value if isinstance(value, str | int | float | None) else values.brief(value)
+        return [_json_safe(item, depth + 1) for item in value]
+    return value if isinstance(value, str | int | float | None) else brief(value)

@@ -66,24 +66,28 @@ def summarise(rows: Sequence[dict[str, Any]]) -> list[Summary]:
 def ratios(summaries: Sequence[Summary]) -> Iterator[Ratio]:
     """The project's targets, where both sides were measured."""
     found = {(each.workload, each.backend): each for each in summaries}
-    for name, ours, theirs, target in _TARGETS:
-        if ours in found and theirs in found:
-            mine, other = found[ours], found[theirs]
+    for name, workload, ours, theirs, target in _TARGETS:
+        mine, other = found.get((workload, ours)), found.get((workload, theirs))
+        if mine and other:
             yield Ratio(name, mine.steps_per_s / other.steps_per_s, target)
-            if ours[0] == "16-clients" and mine.p99_ms and other.p99_ms:
-                yield Ratio("The same: its p99 over ours", other.p99_ms / mine.p99_ms, 20)
 
 
 def _median(rows: list[dict[str, Any]], key: str) -> float | None:
     return None if rows[0][key] is None else float(statistics.median(row[key] for row in rows))
 
 
-_ONE, _MANY, _CROWD, _OPEN = "cartpole-1", "cartpole-64", "16-clients", "10000-open"
+# A name, the workload, our back end, the one that it is compared with, and the least ratio.
 _TARGETS = (
-    ("In process, 1 episode, against stock", (_ONE, "in-process"), (_ONE, "stock"), 4),
-    ("In process, 64 episodes, against stock", (_MANY, "in-process"), (_MANY, "stock"), 2.5),
-    ("Remote, 1 client, against 2.38", (_ONE, "remote"), (_ONE, "2.38 remote"), 10),
-    ("Remote, 16 clients, against 2.38", (_CROWD, "remote"), (_CROWD, "2.38 remote"), 20),
-    ("Local, 1 client, against 2.38", (_ONE, "local"), (_ONE, "2.38 local"), 8),
-    ("10,000 open episodes, against 64", (_OPEN, "in-process"), (_OPEN, "uncrowded"), 0.9),
+    ("In process, 1 episode, against bare torch", "cartpole-1", "in-process", "bare", 1.5),
+    ("In process, 64 episodes, against bare torch", "cartpole-64", "in-process", "bare", 0.7),
+    ("In process, 512 episodes, against bare torch", "cartpole-512", "in-process", "bare", 0.7),
+    ("DQN, against stock", "dqn", "in-process", "stock", 6),
+    ("Dict observations, against stock", "dict", "in-process", "stock", 6),
+    ("Remote, 1 client, against 2.38", "cartpole-1", "remote", "2.38 remote", 20),
+    ("Remote, 16 clients, against 2.38", "16-clients", "remote", "2.38 remote", 35),
+    ("Local, 1 client, against 2.38", "cartpole-1", "local", "2.38 local", 20),
+    ("Recording 1 episode, against not recording", "cartpole-1", "recorded", "in-process", 0.7),
+    ("Recording 64 episodes, against not recording", "cartpole-64", "recorded", "in-process", 0.7),
+    ("Recording images, against not recording", "images", "recorded", "in-process", 0.5),
+    ("10,000 open episodes, against 64", "10000-open", "in-process", "uncrowded", 0.9),
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from external_env._gc import freeze_what_exists
 from external_env.bench.loops import peak_mb
 from external_env.bench.workloads import PEERS, WORKLOADS
 from external_env.gate.worker import answer_requests, versions
@@ -26,9 +27,11 @@ class _Worker:
         else:
             from external_env.bench import backends
 
-            alone = {
+            alone: dict[str, Any] = {
                 "in-process": backends.InProcess,
                 "uncrowded": backends.Uncrowded,
+                "recorded": backends.Recorded,
+                "bare-numpy": backends.BareNumpy,
                 "stock": backends.Stock,
                 "bare": backends.Bare,
             }
@@ -38,6 +41,7 @@ class _Worker:
                 if is_alone
                 else backends.OverNetwork(backend, *arguments)
             )
+        freeze_what_exists()
         self._say(packages=versions())
 
     def iterate(self, steps: int) -> None:
@@ -67,7 +71,8 @@ class _Worker:
         self._say(learning_s=self._backend.learn())
 
     def soak(self, rounds: int, steps: int) -> None:
-        self._say(resident_mb=self._backend.soak(rounds, steps))
+        sizes, pause_ms = self._backend.soak(rounds, steps)
+        self._say(resident_mb=sizes, longest_gc_pause_ms=pause_ms)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
 """What is measured."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 
-OURS = ("in-process", "remote", "local")
-REFERENCES = ("stock", "bare", "uncrowded")
+OURS = ("in-process", "remote", "local", "recorded")
+REFERENCES = ("stock", "bare", "bare-numpy", "uncrowded")
 PEERS = ("2.38 in-process", "2.38 remote", "2.38 local")
 PEER_RAY = "2.38.0"
-_USUAL = (*OURS, "stock", "bare")
+_SERVED = ("in-process", "remote", "local")
+_USUAL = (*_SERVED, "stock", "bare")
 
 
 @dataclass(frozen=True)
@@ -23,29 +24,70 @@ class Workload:
     clients: int = 1
     idle_episodes: int = 0
     """Open besides, for every back end but ``uncrowded``, which is otherwise ``in-process``."""
-    has_images: bool = False
+    task: Literal["cartpole", "dict", "images", "agents"] = "cartpole"
+    algo: Literal["ppo", "dqn"] = "ppo"
     hiddens: tuple[int, ...] = (256, 256)
     backends: tuple[str, ...] = _USUAL
 
-    def make_env(self) -> gym.Env[Any, Any]:
-        return _Images() if self.has_images else gym.make("CartPole-v1")
+    def make_env(self) -> Any:
+        if self.task == "dict":
+            return _InParts(gym.make("CartPole-v1"))
+        return {"images": _Images, "agents": Team}.get(self.task, _cartpole)()
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("cartpole-1", 2000, backends=(*_USUAL, *PEERS)),
+        Workload("cartpole-1", 2000, backends=(*_USUAL, "bare-numpy", "recorded", *PEERS)),
         Workload("cartpole-8", 4000, 8),
-        Workload("cartpole-64", 12_800, 64),
+        Workload("cartpole-64", 12_800, 64, backends=(*_USUAL, "recorded")),
         Workload("cartpole-512", 51_200, 512),
         Workload(
             "10000-open", 12_800, 64, idle_episodes=9936, backends=("in-process", "uncrowded")
         ),
         Workload("16-clients", 6400, 16, 16, backends=("remote", "local", "2.38 remote")),
-        Workload("images", 400, 8, has_images=True),
-        Workload("large-policy", 1600, 16, 16, hiddens=(2048,) * 3, backends=OURS),
+        Workload("dqn", 2000, algo="dqn", backends=("in-process", "stock")),
+        Workload("dict", 2000, task="dict", backends=("in-process", "stock")),
+        Workload("4-agents", 500, task="agents", backends=(*_SERVED, "stock")),
+        Workload("images", 800, 8, task="images", backends=(*_USUAL, "recorded")),
+        Workload("large-policy", 1600, 16, 16, hiddens=(2048,) * 3, backends=_SERVED),
     )
 }
+
+
+def _cartpole() -> gym.Env[Any, Any]:
+    return gym.make("CartPole-v1")
+
+
+class _InParts(gym.ObservationWrapper):
+    """CartPole's observation as a Dict, with a Discrete part."""
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        pair = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        self.observation_space = gym.spaces.Dict(cart=pair, pole=pair, side=gym.spaces.Discrete(2))
+
+    def observation(self, observation: np.ndarray) -> dict[str, Any]:
+        return {"cart": observation[:2], "pole": observation[2:], "side": int(observation[0] > 0)}
+
+
+class Team:
+    """Four agents that all act on every one of 25 steps, which cost next to nothing."""
+
+    agents = ("a", "b", "c", "d")
+    observation_space = gym.spaces.Box(-1, 1, (4,), np.float32)
+    action_space: gym.Space[Any] = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._t = 0
+        return self._observe(), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        self._t += 1
+        return self._observe(), dict.fromkeys(self.agents, 1.0), self._t >= 25, False, {}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        return dict.fromkeys(self.agents, np.full(4, self._t / 25, np.float32))
 
 
 class _Images(gym.Env[Any, Any]):

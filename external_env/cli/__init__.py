@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from external_env._collector import collect_garbage_less_often
+from external_env._gc import collect_garbage_less_often
 from external_env.cli import bench, check, estimate, evaluate, gate, new, serve, train
 from external_env.errors import ConfigurationError
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+from external_env._environ import variables
 from external_env.cli._run import Run
 from external_env.errors import ConfigurationError
 
@@ -18,7 +18,7 @@ def picture(file: Path, **layout: Any) -> Iterator[Any]:
     # Left alone, matplotlib would put its font cache in the user's home.
     with (
         tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, MPLCONFIGDIR=os.environ.get("MPLCONFIGDIR", cache)),
+        variables(MPLCONFIGDIR=os.environ.get("MPLCONFIGDIR", cache)),
     ):
         from matplotlib.figure import Figure
 

@@ -42,7 +42,7 @@ def launch(run: Run, source: RunFolder | None, folder: RunFolder, job: Job, as_j
     for_envs = {"record": job.record and str(job.record.absolute()), "server": job.server}
     os.environ[LAUNCH_VARIABLE] = json.dumps(for_envs)
     with redirect_stdout(sys.stderr):  # Whatever the user's code prints is not the result.
-        from external_env.cli._session import train_and_save
+        from external_env.cli._train_loop import train_and_save
 
         outcome = train_and_save(run, source, folder, job)
     last = run.history[-1]

@@ -9,7 +9,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from external_env.bench import session, summary
+from external_env.bench import run as runs
+from external_env.bench import summary
 from external_env.bench.workloads import OURS, PEERS, REFERENCES, WORKLOADS
 from external_env.cli import _console, _curve
 from external_env.cli import _options as options
@@ -64,9 +65,9 @@ def bench(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigurationError(f"Cannot write to {folder}: {error.strerror}.") from error
-    settings = session.Settings(names, backends, iterations, warmup, seed, soak)
+    settings = runs.Settings(names, backends, iterations, warmup, seed, soak)
     with _console.status() as show:
-        run = session.measure(settings, folder / "bench.log", show)
+        run = runs.measure(settings, folder / "bench.log", show)
     summaries = summary.summarise(run.rows)
     ratios = list(summary.ratios(summaries))
     document = dataclasses.asdict(run) | {"summaries": summaries, "ratios": ratios}
@@ -75,13 +76,11 @@ def bench(
     if as_json:
         _console.print_json(document)
     else:
-        _print(summaries, ratios, run.soak_resident_mb)
+        _print(summaries, ratios, run)
     print(f"Saved in {folder}: bench.json, bench.png", file=sys.stderr)
 
 
-def _print(
-    summaries: list[summary.Summary], ratios: list[summary.Ratio], sizes: list[float]
-) -> None:
+def _print(summaries: list[summary.Summary], ratios: list[summary.Ratio], run: runs.Run) -> None:
     def show(number: float | None, form: str) -> str:
         return "" if number is None else format(number, form)
 
@@ -115,10 +114,11 @@ def _print(
                 for r in ratios
             ],
         )
-    if sizes:
+    if sizes := run.soak_resident_mb:
         print(
             f"Memory: {sizes[0]:.0f} MB after 0.1 million steps, {sizes[-1]:.0f} MB after 1 million"
         )
+        print(f"The longest garbage collection took {run.soak_longest_gc_pause_ms:.0f} ms")
 
 
 def _draw(summaries: list[summary.Summary], file: Path) -> None:

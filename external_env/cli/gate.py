@@ -12,7 +12,7 @@ from rich.console import Console
 
 from external_env.cli import _console
 from external_env.errors import ConfigurationError
-from external_env.gate import environments, render, report, session, sides
+from external_env.gate import environments, render, report, run, sides
 from external_env.gate.catalogue import Selection
 
 _COULD_NOT_RUN = 2
@@ -73,7 +73,7 @@ def gate(
     """
     if timeout is not None and not 0 < timeout < 1e6:
         raise ConfigurationError(f"--timeout is {timeout}. Pass seconds above 0.")
-    request = session.Request(
+    request = run.Request(
         baseline=baseline,
         candidate=candidate,
         selection=Selection(quick, framework.value, tuple(only or ())),
@@ -88,7 +88,7 @@ def gate(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the workers are ended.
     try:
         with _console.status() as show:
-            outcome = session.run(
+            outcome = run.run(
                 request,
                 lambda line: print(line, file=sys.stderr),
                 lambda *who: show(": ".join(who)),

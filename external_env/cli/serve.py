@@ -11,12 +11,14 @@ import gymnasium as gym
 import typer
 
 from external_env import _loading
+from external_env._core import space_format
+from external_env._core.spaces import Spaces
+from external_env._gc import freeze_what_exists
 from external_env.cli import _console
 from external_env.cli import _options as options
 from external_env.cli._launch import Job, launch, plan
 from external_env.cli._run import SERVER, RunFolder
-from external_env.core import space_format
-from external_env.core.spaces import Spaces
+from external_env.env import state_of
 from external_env.errors import ConfigurationError, ServingFinished
 
 
@@ -113,13 +115,18 @@ def _serve_checkpoint(
             raise ConfigurationError("The run does not say its spaces. Give them with --spaces.")
         described = settings.spaces or _spaces_of_env(str(settings.env))
     _console.quiet_libraries()
-    from external_env.cli._session import announce, use_one_thread
+    from external_env.cli._train_loop import announce, use_one_thread
     from external_env.rllib._checkpoints import Checkpoint
+    from external_env.rllib._sampling import sampling_of
 
     use_one_thread()
     with closing(_loading.build_server(described, server)) as env:
         runner = Checkpoint.read(path).runner(env, explore=explore)
+        freeze_what_exists()
         announce([env.address], None)
-        with _console.interruptible(env._release_sampler), suppress(ServingFinished):
-            runner._bridge.serve_only()
+        with (
+            _console.interruptible(lambda: state_of(env).close(timeout_s=0)),
+            suppress(ServingFinished),
+        ):
+            sampling_of(runner).serve_only()
     print("Stopped.", file=sys.stderr)

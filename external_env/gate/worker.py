@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from importlib import metadata
 from typing import Any
 
-from external_env._collector import collect_garbage_less_often
+from external_env._gc import collect_garbage_less_often
 from external_env.gate.catalogue import CHECKS, OLDEST_SUPPORTED_RAY, Check
 from external_env.gate.results import Result, Status
 

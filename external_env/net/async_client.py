@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from external_env.errors import EnvClosed
+from external_env.net._wire.protocol import MAX_CHANNELS
 from external_env.net.client import PolicyClient
-from external_env.net.protocol import MAX_CHANNELS
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -1,26 +1,18 @@
 """An ``ExternalEnv`` whose calls come over the network."""
 
-import errno
 import ipaddress
-import socket
 import ssl
-import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
-from external_env.core import space_format
-from external_env.core.broker import Broker
-from external_env.core.runner import Runner
-from external_env.core.spaces import Spaces
-from external_env.env import ExternalEnv, broker_of
-from external_env.errors import ConfigurationError, EnvClosed
-from external_env.net import protocol as wire
-from external_env.net.dispatcher import Dispatcher
-from external_env.net.listener import Listener
-from external_env.net.reception import Reception
-
-# How long a remote runner keeps the trainer waiting, with clients and without.
-_PATIENCE_S, _IDLE_PATIENCE_S = 1.0, 0.05
+from external_env._core import space_format
+from external_env._core.spaces import Spaces
+from external_env.env import ExternalEnv, declare_spaces, state_of
+from external_env.errors import ConfigurationError
+from external_env.net._server.endpoint import Endpoint
+from external_env.net._server.handler import RequestHandler
+from external_env.net._server.handshake import Handshake
+from external_env.net._wire import protocol as wire
 
 
 class PolicyServer(ExternalEnv):
@@ -61,7 +53,7 @@ class PolicyServer(ExternalEnv):
         is_many = agents is not None or any(
             isinstance(s, dict) for s in (action_space, observation_space)
         )
-        self.__spaces = spaces = (
+        spaces = (
             Spaces.multi(action_space, observation_space, agents)
             if is_many
             else Spaces.single(action_space, observation_space)
@@ -73,91 +65,45 @@ class PolicyServer(ExternalEnv):
             "max_concurrent": 10_000,
         }
         options = defaults | options
+        declare_spaces(self, spaces)
         super().__init__(action_space, observation_space, **options)
-        broker = broker_of(self)
-        broker.slows_callers = False
+        state = state_of(self)
+        state.collector.slows_callers = False
         strict, own_limits = bool(options["strict"]), _limits(limits or {})
         welcome = wire.Welcome(
             wire.VERSION,
             space_format.to_json(spaces),
             strict,
-            int(options.get("reward_window", 0)),
-            int(broker.max_policy_lag),
+            state.collector.episodes.reward_window,
+            state.max_policy_lag,
             own_limits,
+            features=wire.FEATURES,
         )
-        self.__dispatcher = Dispatcher(broker, spaces, own_limits, strict=strict)
-        self.__reception = Reception(self.__dispatcher, welcome, token)
-        self.__host, self.__port, self.__tls = host, port, tls
-        self.__client_timeout_s = client_timeout_s
-        self.__listener: Listener | None = None
-        self.__lock = threading.Lock()
+        handshake = Handshake(
+            RequestHandler(state.collector, own_limits, strict=strict), welcome, token
+        )
+        state.server = Endpoint(handshake, host, port, tls, client_timeout_s)
 
     @property
     def port(self) -> int:
         """The one that it listens on."""
-        self.__listen()
-        return self.__port
+        return _endpoint(self).listen()
 
     @property
     def address(self) -> str:
         """What to give a ``PolicyClient``."""
-        host = "127.0.0.1" if self.__is_everywhere() else self.__host
-        scheme = "https" if self.__tls else "http"
-        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
+        return _endpoint(self).address()
 
     def close(self) -> None:
-        """Tells waiting clients, and frees the port."""
+        """Gives waiting clients their error, and frees the port."""
         try:
             super().close()
         finally:
-            with self.__lock:
-                if self.__listener is not None:
-                    self.__listener.close()
-
-    def _declare_spaces(self) -> Spaces:
-        return self.__spaces
-
-    def _meet_runner(self, runner: Runner) -> None:
-        self.__dispatcher.runner = runner
-        if runner.is_sampled:
-            self.__listen()
-            runner.publish("" if self.__is_everywhere() else self.__host, self.__port)
-
-    def _attach_sampler(self) -> Broker:
-        if not broker_of(self).is_closed:
-            self.__listen()
-        return super()._attach_sampler()
-
-    def _patience_s(self) -> float | None:
-        return _PATIENCE_S if self.__dispatcher.num_clients else _IDLE_PATIENCE_S
-
-    def __is_everywhere(self) -> bool:
-        return self.__host in ("", "0.0.0.0", "::")
-
-    def __listen(self) -> None:
-        with self.__lock:
-            if self.__listener is not None:
-                return
-            if broker_of(self).is_closed:
-                raise EnvClosed("The server was closed.")
-            runner = self.__dispatcher.runner
-            sock = _bind(self.__host, self.__port, runner.group_size if runner else 1)
-            self.__port = sock.getsockname()[1]
-            self.__listener = Listener(sock, self.__reception, self.__tls, self.__client_timeout_s)
+            _endpoint(self).close()
 
 
-def _bind(host: str, port: int, tries: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for each in range(port, port + tries):
-        try:
-            return socket.create_server((host, each), family=family, backlog=socket.SOMAXCONN)
-        except (OSError, OverflowError) as error:
-            if getattr(error, "errno", None) != errno.EADDRINUSE or each == port + tries - 1:
-                raise ConfigurationError(
-                    f"Cannot listen on {host}:{each} ({getattr(error, 'strerror', error)}). Choose "
-                    "another port, or 0 for any free one."
-                ) from error
-    raise AssertionError("There is always one try.")
+def _endpoint(server: PolicyServer) -> Endpoint:
+    return cast(Endpoint, state_of(server).server)
 
 
 def _refuse_mistakes(host: str, port: int, token: str | None, client_timeout_s: float) -> None:

@@ -4,6 +4,7 @@ from external_env.offline._estimate import estimate_value
 from external_env.offline._estimators import Estimate, Estimates
 from external_env.offline._evaluate import Comparison, EpisodeResult, Evaluation, Scenario, evaluate
 from external_env.offline._in_training import add_estimates
+from external_env.offline._read import Recording
 from external_env.offline._record import record_only
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Estimate",
     "Estimates",
     "Evaluation",
+    "Recording",
     "Scenario",
     "add_estimates",
     "estimate_value",

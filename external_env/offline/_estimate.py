@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import tree
 
-from external_env._recording.reader import Recording, Trajectory, batches_in
-from external_env.core.records import ONLY_AGENT
+from external_env._core.spaces import ONLY_AGENT
+from external_env._recording.reader import RecordedEpisode, RecordingFiles, batches_in
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError, ExternalEnvWarning
 from external_env.offline import _workers
 from external_env.offline._estimators import Estimates, Totals
 
-Score = Callable[[Sequence[Trajectory]], Sequence[np.ndarray]]
+Score = Callable[[Sequence[RecordedEpisode]], Sequence[np.ndarray]]
 
 _STEPS_AT_ONCE = 16_384
 _FEWEST_EFFECTIVE_EPISODES = 30
@@ -60,11 +60,11 @@ def estimate_value(
     return conclude(totals)
 
 
-def open_for_estimates(path: str | os.PathLike[str], gamma: float) -> tuple[Recording, int]:
+def open_for_estimates(path: str | os.PathLike[str], gamma: float) -> tuple[RecordingFiles, int]:
     """Also returns the number of steps."""
     if not 0 <= gamma <= 1:
         raise ConfigurationError(f"gamma is {gamma!r}. Pass a number from 0 to 1.")
-    recording = Recording.open(path)
+    recording = RecordingFiles.open(path)
     if recording.spaces.is_multi_agent:
         raise ConfigurationError(f"{path} has many agents, and the estimators are for one.")
     steps, unknown = recording.count_steps()
@@ -78,7 +78,7 @@ def open_for_estimates(path: str | os.PathLike[str], gamma: float) -> tuple[Reco
 
 
 def add_up(
-    episodes: Iterable[Trajectory],
+    episodes: Iterable[RecordedEpisode],
     score: Score,
     gamma: float,
     tell: Callable[[int], object] = lambda _: None,
@@ -110,9 +110,9 @@ def conclude(totals: Totals) -> Estimates:
     return estimates
 
 
-def _groups(episodes: Iterable[Trajectory]) -> Iterator[list[Trajectory]]:
+def _groups(episodes: Iterable[RecordedEpisode]) -> Iterator[list[RecordedEpisode]]:
     """Of bounded size when padded to their longest."""
-    group: list[Trajectory] = []
+    group: list[RecordedEpisode] = []
     longest = 0
     for episode in episodes:
         longest = max(longest, len(episode.rewards), 16)
@@ -124,7 +124,7 @@ def _groups(episodes: Iterable[Trajectory]) -> Iterator[list[Trajectory]]:
         yield group
 
 
-def _scorer(policy: Any, recording: Recording) -> Score:
+def _scorer(policy: Any, recording: RecordingFiles) -> Score:
     if callable(policy):
         return functools.partial(_ask_function, policy)
     from external_env.rllib._player import Player
@@ -133,7 +133,7 @@ def _scorer(policy: Any, recording: Recording) -> Score:
     return Player.for_scoring(functools.partial(policy.runner, env)).logps
 
 
-def _ask_function(policy: Callable[[Any, Any], Any], episodes: Sequence[Trajectory]) -> Any:
+def _ask_function(policy: Callable[[Any, Any], Any], episodes: Sequence[RecordedEpisode]) -> Any:
     pairs = [(episode.observations, episode.drawn_actions) for episode in episodes]
     ends = np.cumsum([len(episode.rewards) for episode in episodes])
     if all(isinstance(part, np.ndarray) for part in pairs[0]):
@@ -150,7 +150,7 @@ def _ask_function(policy: Callable[[Any, Any], Any], episodes: Sequence[Trajecto
 
 
 def _shard_totals(
-    recording: Recording, gamma: float, shards: int, policy: Any, shard: int
+    recording: RecordingFiles, gamma: float, shards: int, policy: Any, shard: int
 ) -> Totals:
     import pyarrow as pa
     import ray.data

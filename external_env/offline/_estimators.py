@@ -104,8 +104,8 @@ class Totals:
     def __init__(self, gamma: float) -> None:
         self._gamma = gamma
         names = "count", "weight", "squares", "returns", "rewards", "going", "ended"
-        self._sums = {name: _Sum() for name in names}
-        self._plain = np.zeros(4)
+        self.sums = {name: _Sum() for name in names}
+        self.unweighted = np.zeros(4)
         """Episodes, steps, log-likelihood, and return."""
 
     def add(
@@ -126,7 +126,7 @@ class Totals:
         so_far = log_ratios.cumsum(axis=1)
         whole, returns = so_far[:, -1:], discounted.sum(axis=1, keepdims=True)
         going = np.where(is_step, so_far, -np.inf)
-        counts, sums = _counts(ids), self._sums
+        counts, sums = _counts(ids), self.sums
         sums["count"].add(counts, np.zeros_like(whole))
         sums["weight"].add(counts, whole)
         sums["squares"].add(counts, 2 * whole)
@@ -136,20 +136,20 @@ class Totals:
         sums["ended"].add(
             counts, np.where(np.arange(lengths.max() + 1) == lengths[:, None], whole, -np.inf)
         )
-        self._plain += len(ids), lengths.sum(), target.sum(), returns.sum()
+        self.unweighted += len(ids), lengths.sum(), target.sum(), returns.sum()
 
     def merge(self, other: "Totals") -> None:
-        for name, each in self._sums.items():
-            each.merge(other._sums[name])
-        self._plain += other._plain
+        for name, each in self.sums.items():
+            each.merge(other.sums[name])
+        self.unweighted += other.unweighted
 
     @property
     def episodes(self) -> int:
-        return int(self._plain[0])
+        return int(self.unweighted[0])
 
     @np.errstate(all="ignore")
     def estimates(self) -> Estimates:
-        sums = self._sums
+        sums = self.sums
         count, weight = sums["count"].log(), sums["weight"].log()
         ended = np.logaddexp.accumulate(sums["ended"].log(), axis=1)[:, :-1]
         values = {
@@ -159,7 +159,7 @@ class Totals:
             "wpdis": sums["rewards"].over(np.logaddexp(sums["going"].log(), ended)),
         }
         ess = _ratio(2 * weight[0], sums["squares"].log()[0]).item()
-        episodes, steps, likelihood, total_return = self._plain.tolist()
+        episodes, steps, likelihood, total_return = self.unweighted.tolist()
         is_drawn = count[1:, 0] > -np.inf
         by_name = {}
         for name, (value, *resampled) in values.items():

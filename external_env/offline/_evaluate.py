@@ -152,7 +152,7 @@ def _play_all(
 
 
 def _play(player: Any, env: Any, scenario: Scenario, max_steps: int) -> EpisodeResult:
-    digest, play, total, length = hashlib.sha256(), player.begin(), 0.0, 0
+    digest, episode, total, length = hashlib.sha256(), player.begin(), 0.0, 0
 
     def note(*nests: Any) -> None:
         for leaf in tree.flatten(nests):
@@ -162,13 +162,13 @@ def _play(player: Any, env: Any, scenario: Scenario, max_steps: int) -> EpisodeR
     note(observation)
     terminated = truncated = False
     while not (terminated or truncated or length >= max_steps):
-        action = player.act(play, observation)
+        action = player.act(episode, observation)
         note(action)
         observation, reward, terminated, truncated, _ = env.step(action)
         note(float(reward), observation)
-        player.reward(play, float(reward))
+        player.reward(episode, float(reward))
         total, length = total + float(reward), length + 1
-    player.end(play)
+    player.end(episode)
     return EpisodeResult(scenario.seed, total, length, digest.hexdigest())
 
 

@@ -3,25 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from external_env.core.batching import Quota, Unit
-from external_env.core.records import Choice, Episode, Event, Exit, Turn
-from external_env.core.sampler import Sampler
-from external_env.env import ExternalEnv
+from external_env._core.batching import BatchRules, BatchSize, Unit
+from external_env._core.policy import Policy
+from external_env._core.records import Observations, PolicyOutput
+from external_env._core.sampler import Sampler
+from external_env.env import ExternalEnv, close_for_runner, start_loop, state_of
 from external_env.errors import ConfigurationError, PolicyFailed, ServingFinished
 
 
-class _NoPolicy:
-    def decide(self, turns: Sequence[Turn]) -> list[Choice]:
-        if turns[0].logged is None:
-            raise ConfigurationError("record_only() has no policy. Choose, and call log_action().")
-        return [turn.logged for turn in turns if turn.logged]
-
-    def keeps(self, episode: Episode) -> bool:
-        return False
-
-    def conclude(self, exit_: Exit) -> None: ...
-    def confirm(self, events: Sequence[Event]) -> None: ...
-    def retract(self, event: Turn | Exit) -> None: ...
+class _NoPolicy(Policy):
+    def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
+        raise ConfigurationError("record_only() has no policy. Choose, and call log_action().")
 
 
 def record_only(env: ExternalEnv) -> None:
@@ -32,11 +24,12 @@ def record_only(env: ExternalEnv) -> None:
     Raises:
         ServingFailed: ``run()`` raised.
     """
-    sampler = Sampler(env._attach_sampler(), _NoPolicy())
+    sampler = Sampler(state_of(env).collector, _NoPolicy(), BatchRules(keeps=()))
     try:
+        start_loop(env)
         with suppress(ServingFinished):
             while True:
-                with suppress(PolicyFailed):  # Its caller has been told.
-                    sampler.sample(Quota(1, Unit.STEPS))
+                with suppress(PolicyFailed):  # Its caller has the error too.
+                    sampler.gather(BatchSize(1, Unit.STEPS))
     finally:
-        env._close_for_runner()
+        close_for_runner(env)

@@ -5,16 +5,18 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
 from ray.rllib.offline.offline_evaluation_runner import OfflineEvaluationRunner
 from ray.rllib.offline.offline_prelearner import OfflinePreLearner
 from ray.rllib.utils.metrics import DATASET_NUM_ITERS_EVALUATED
 
-from external_env._recording.reader import Recording, spaces_in
-from external_env.core.records import ONLY_AGENT
+from external_env._core.spaces import ONLY_AGENT
+from external_env._recording.reader import RecordingFiles, spaces_in
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError
 from external_env.offline._estimate import add_up, conclude
+from external_env.rllib import _internals
 from external_env.rllib._checkpoints import bare_runner
 from external_env.rllib._player import Player
 
@@ -34,7 +36,7 @@ class EstimateRunner(OfflineEvaluationRunner):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         files = [Path(file) for file in self.config.input_]
-        recording = Recording(files, spaces_in(files[0]))
+        recording = RecordingFiles(files, spaces_in(files[0]))
         env = ExternalEnv(*recording.spaces.pairs[ONLY_AGENT])
         player = Player.for_scoring(functools.partial(self._runner, env))
         episodes = recording.episodes(recording.batches())
@@ -46,7 +48,7 @@ class EstimateRunner(OfflineEvaluationRunner):
 
     def _runner(self, env: ExternalEnv, *, explore: bool) -> Any:
         runner = bare_runner(self.config, env, explore=explore)
-        if any(hasattr(each, "_update_stats") for each in runner._env_to_module.connectors):
+        if any(isinstance(c, MeanStdFilter) for c in _internals.env_to_module(runner).connectors):
             raise ConfigurationError(
                 "RLlib does not pass a MeanStdFilter's statistics to offline evaluation. Call "
                 "estimate_value() on a checkpoint instead."

@@ -1,13 +1,17 @@
 """Runners that let RLlib sample an ``ExternalEnv``, and algorithms to go with them."""
 
+from typing import TYPE_CHECKING, Any
+
 from external_env._private_ray import private_ray
 from external_env.rllib.dqn import DQN, DQNConfig
 from external_env.rllib.env_runner import ExternalEnvRunner
 from external_env.rllib.multi_agent_runner import ExternalMultiAgentEnvRunner
 from external_env.rllib.pg import PG, PGConfig
 from external_env.rllib.recipes import recipe
-from external_env.rllib.rollout_worker import ExternalRolloutWorker
 from external_env.rllib.sac import SAC, SACConfig
+
+if TYPE_CHECKING:
+    from external_env.rllib.rollout_worker import ExternalRolloutWorker
 
 # Checkpoints name our classes and functions by module, so whatever a config can hold stays put.
 __all__ = [
@@ -23,3 +27,12 @@ __all__ = [
     "private_ray",
     "recipe",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that the new API stack will still work once RLlib has removed the old one.
+    if name == "ExternalRolloutWorker":
+        from external_env.rllib import rollout_worker
+
+        return rollout_worker.ExternalRolloutWorker
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,11 +10,12 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from external_env.env import ExternalEnv, has_many_agents
 from external_env.errors import ConfigurationError, ExternalEnvError
+from external_env.rllib import _internals
 from external_env.rllib.env_runner import ExternalEnvRunner
 from external_env.rllib.multi_agent_runner import ExternalMultiAgentEnvRunner
-from external_env.rllib.rollout_worker import ExternalRolloutWorker
 
 _MODULES = "learner_group/learner/rl_module"
+_LIFETIME = "num_env_steps_sampled_lifetime"
 _CONNECTORS = ("env_to_module_connector", "module_to_env_connector")
 
 
@@ -67,17 +68,18 @@ class Checkpoint:
             runner.module.restore_from_path(
                 modules if has_many_agents(env) else modules / "default_policy"
             )
-            for part, pipeline in zip(
-                _CONNECTORS, (runner._env_to_module, runner._module_to_env), strict=True
-            ):
+            pipelines = _internals.env_to_module(runner), _internals.module_to_env(runner)
+            for part, pipeline in zip(_CONNECTORS, pipelines, strict=True):
                 for place in folder / "env_runner" / part, folder / part:
                     if place.is_dir():
                         pipeline.restore_from_path(place)
         if own := self.files.get("env_runner/state.pkl"):  # Exploration schedules run on this.
-            runner._lifetime_steps = int(pickle.loads(own).get("num_env_steps_sampled_lifetime", 0))
+            runner.set_state({_LIFETIME: pickle.loads(own).get(_LIFETIME, 0)})
         return runner
 
     def _worker(self, env: ExternalEnv, explore: bool) -> Any:
+        from external_env.rllib.rollout_worker import ExternalRolloutWorker
+
         state = pickle.loads(self.files["algorithm_state.pkl"])
         algorithm = state["algorithm_class"]
         config = _alone(algorithm.get_default_config().update_from_dict(state["config"]), explore)
@@ -99,9 +101,9 @@ def bare_runner(config: Any, env: ExternalEnv, *, explore: bool) -> Any:
     """A new-stack runner for a training config, with fresh weights."""
     runner_class = ExternalMultiAgentEnvRunner if has_many_agents(env) else ExternalEnvRunner
     runner = runner_class(config=_alone(config, explore), env_creator=lambda _: env)
-    for connector in runner._env_to_module.connectors:
-        if hasattr(connector, "_update_stats"):
-            connector._update_stats = False
+    _internals.freeze_filters(
+        _internals.learning_filters(_internals.env_to_module(runner).connectors)
+    )
     return runner
 
 

@@ -1,17 +1,20 @@
 """Every difference between the RLlib releases that we support."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import tree
+from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSACTorchRLModule
 from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.rllib.utils.metrics import stats
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 # Whether metrics persist between iterations unless told otherwise, and are merged value by value.
 _EARLY_METRICS = not hasattr(stats, "LifetimeSumStats")
+
+SAC_TAKES_DISCRETE = hasattr(DefaultSACTorchRLModule, "_forward_train_discrete")
+"""On the new API stack."""
 
 
 def seed_runner(config: Any, worker_index: int) -> None:
@@ -64,31 +67,8 @@ def add_first_observation(episode: Any, observation: Any) -> None:
     episode.observation_space = space
 
 
-def copy_identity(source: Any, target: Any) -> None:
-    """Tells a slice of an episode whose it is, and what callbacks have noted on it."""
-    for name in "agent_id", "module_id", "multi_agent_episode_id":
-        if hasattr(source, name):
-            setattr(target, name, getattr(source, name))
-    for name in "_custom_data", "_temporary_timestep_data":
-        if hasattr(source, name):
-            setattr(target, name, copy.deepcopy(getattr(source, name)))
-
-
 def renumber_joined_steps(episode: Any, joined: Any) -> None:
     """Early releases number an agent's steps in a joined piece as if it had always acted."""
     for agent, chunk in joined.agent_episodes.items():
         numbers = episode.env_t_to_agent_t[agent].data
         numbers[len(numbers) - len(chunk) :] = range(chunk.t_started + 1, chunk.t + 1)
-
-
-def admit_any_agent(pipeline: Any) -> None:
-    """Connectors look up each agent's space in a dict that they made before it joined."""
-    for connector in pipeline.connectors:
-        for name in "_action_space_struct", "_input_obs_base_struct":
-            if isinstance(structs := getattr(connector, name, None), dict):
-                setattr(connector, name, _SameForAll(structs))
-
-
-class _SameForAll(dict[Any, Any]):
-    def __missing__(self, key: Any) -> Any:
-        return next(iter(self.values()))

@@ -1,100 +1,25 @@
-"""Exports a runner's module and preprocessing, for clients with local inference."""
+"""What exporting a policy takes on either API stack: ONNX graphs, and a policy for each agent."""
 
-import copy
 import inspect
 import io
-from collections.abc import Iterator
-from typing import Any, Literal
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from ray.rllib.core.columns import Columns
 from ray.rllib.utils.numpy import SMALL_NUMBER
 
-from external_env.core import values
-from external_env.core.runner import ExportedPolicy, Normalise
+from external_env._core.layout import Batch
+from external_env._core.messages import describe
+from external_env._core.spaces import Agent, Spaces
+from external_env._inference.actor import ExportedActor, ExportedPolicy
+from external_env._inference.networks import Onnx, input_names
+from external_env._inference.preprocessing import Normalize
 from external_env.errors import CannotExport
-from external_env.rllib._plain import added_connectors, stock_name
 
-_Head = Literal["categorical", "gaussian", "q_values"]
-_HEADS: dict[str, _Head] = {"TorchCategorical": "categorical", "TorchDiagGaussian": "gaussian"}
-
-
-class _Network(torch.nn.Module):
-    def __init__(self, module: Any, head: _Head) -> None:
-        super().__init__()
-        self.module, self._head = module, head
-
-    def forward(self, obs: torch.Tensor) -> Any:
-        if stock_name(self.module) == "DefaultDQNTorchRLModule" and self.module.num_atoms == 1:
-            # The advantages rank the actions alike, and ONNX lacks the mean that duelling takes.
-            return self.module.af(self.module.encoder({Columns.OBS: obs})["encoder_out"])
-        if self._head == "q_values":
-            return self.module.compute_q_values({Columns.OBS: obs})["qf_preds"]
-        outputs = self.module._forward_exploration({Columns.OBS: obs})
-        if Columns.ACTIONS in outputs:
-            raise refusal("its module chooses actions by itself")
-        return outputs[Columns.ACTION_DIST_INPUTS]
-
-
-class Exporter:
-    """The graph is traced once. It takes the weights as inputs, so a new version costs a copy."""
-
-    def __init__(self, runner: Any, observation_space: Any) -> None:
-        self._runner, module = runner, runner.module
-        if module.is_stateful():
-            raise refusal("it is recurrent")
-        if added := added_connectors(runner._module_to_env):
-            raise refusal(f"the connector {type(added[0]).__name__} changes its actions")
-        if any(np.any(getattr(leaf, "start", 0)) for leaf in values.leaves(observation_space)):
-            raise refusal("a discrete observation does not count from 0")
-        self._head = _head_of(module)
-        self.graph = b""
-
-    def trace(self, module: Any) -> None:
-        """``module`` is a copy that nobody else is using."""
-        space = module.observation_space
-        file: Any = io.BytesIO()
-        # The newer exporter takes many seconds, and another package.
-        choice = (
-            {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
-        )
-        options: dict[str, Any] = {"export_params": False, "do_constant_folding": False, **choice}
-        try:
-            example = torch.zeros(1, *space.shape)
-            torch.onnx.export(
-                _Network(module.cpu(), self._head),
-                (example,),
-                file,
-                input_names=["obs"],
-                **options,
-            )
-        except CannotExport:
-            raise
-        except Exception as error:
-            hint = ' (the server needs the extra "local")' if "onnx is not" in str(error) else ""
-            raise refusal(f"tracing it raised {type(error).__name__}: {error}{hint}") from error
-        self.graph = file.getvalue()
-
-    def snapshot(self, explore: bool) -> ExportedPolicy:
-        runner, module = self._runner, self._runner.module
-        epsilon = 0.0
-        if self._head == "q_values":
-            schedule = copy.deepcopy(module.epsilon_schedule)
-            schedule.update(runner._lifetime_steps)
-            epsilon = float(schedule.get_current_value())
-        return ExportedPolicy(
-            version=int(runner._weights_seq_no),
-            graph=self.graph,
-            weights={f"module.{n}": w.cpu().numpy().copy() for n, w in module.state_dict().items()},
-            preprocessing=list(_preprocessing(runner._env_to_module)),
-            head=self._head,
-            explore=bool(explore),
-            epsilon=epsilon,
-            normalize_actions=bool(runner.config.normalize_actions),
-            clip_actions=bool(runner.config.clip_actions),
-        )
+# A policy_mapping_fn is asked so many times, to see whether it gives one answer.
+_MAPPING_TRIALS = 20
 
 
 def refusal(reason: str) -> CannotExport:
@@ -103,29 +28,110 @@ def refusal(reason: str) -> CannotExport:
     )
 
 
-def _head_of(module: Any) -> _Head:
-    if hasattr(module, "epsilon_schedule"):
-        return "q_values"
+def export_by_agent(
+    spaces: Spaces,
+    version: int,
+    key_of: Callable[[Agent], Hashable],
+    export: Callable[[Agent], ExportedActor],
+) -> ExportedPolicy:
+    """Exports one actor for all agents that have the same spaces and the same key."""
+    places: dict[Hashable, int] = {}
+    policy = ExportedPolicy(version, [], [])
+    for agent, layouts in spaces.layouts.items():
+        place = places.setdefault((layouts, key_of(agent)), len(places))
+        if place == len(policy.actors):
+            policy.actors.append(export(agent))
+        policy.actor_of_agent.append(place)
+    return policy
+
+
+def fixed_policy_of(agent: Agent, ask: Callable[[], str]) -> str:
+    """Returns an agent's policy, if ``policy_mapping_fn`` picks it without an episode."""
     try:
-        distribution = module.get_exploration_action_dist_cls().__name__
-    except ValueError:
-        raise refusal("its module has no action distribution") from None
-    if distribution not in _HEADS:
-        raise refusal(f"its actions come from a {distribution}")
-    return _HEADS[distribution]
+        answers = {ask() for _ in range(_MAPPING_TRIALS)}
+    except Exception as error:
+        raise refusal(f"policy_mapping_fn needs the episode ({describe(error)})") from error
+    if len(answers) > 1:
+        raise refusal(f"policy_mapping_fn gives agent {agent!r} different policies")
+    return answers.pop()
 
 
-def _preprocessing(pipeline: Any) -> Iterator[Literal["flatten"] | Normalise]:
-    for connector in added_connectors(pipeline):
-        name = stock_name(connector)
-        if name == "FlattenObservations" and not getattr(connector, "_keys_to_remove", None):
-            yield "flatten"
-        elif name == "MeanStdFilter" and isinstance(connector.input_observation_space, spaces.Box):
-            stats = connector._filters[None].running_stats if connector._filters else None
-            yield Normalise(
-                np.array(stats.mean if stats and connector.de_mean_to_zero else 0.0),
-                np.array(stats.std + SMALL_NUMBER if stats and connector.de_std_to_one else 1.0),
-                connector.clip_by_value,
-            )
+def normalize_step(mean_std_filter: Any) -> Normalize:
+    """Copies the present statistics of RLlib's filter."""
+    stats = mean_std_filter.running_stats
+    if not hasattr(stats, "mean"):
+        raise refusal("a MeanStdFilter works on its nested observations")
+    return Normalize(
+        np.array(stats.mean if mean_std_filter.demean else 0.0),
+        np.array(stats.std + SMALL_NUMBER if mean_std_filter.destd else 1.0),
+        mean_std_filter.clip,
+    )
+
+
+def weights_of(network: torch.nn.Module) -> dict[str, np.ndarray]:
+    return {name: each.cpu().numpy().copy() for name, each in network.state_dict().items()}
+
+
+def trace(
+    network: torch.nn.Module, input_shape: tuple[int, ...], initial_state: Batch, for_one_row: bool
+) -> Onnx:
+    """Returns a graph that has been seen to compute what the network does.
+
+    Args:
+        network: A copy that nobody else uses. It takes inputs and states, and returns a tuple.
+    """
+    network = network.cpu().eval()
+    problem: Exception | None = None
+    # A network may fix its batch size while it is traced. Clients then run it row by row.
+    for is_for_one_row in (True,) if for_one_row else (False, True):
+        try:
+            graph = _trace(network, _example(input_shape, initial_state, 1), is_for_one_row)
+            traced = Onnx(graph, weights_of(network), initial_state, is_for_one_row)
+            _require_agreement(network, traced, _example(input_shape, initial_state, 3))
+        except CannotExport:
+            raise
+        except Exception as error:
+            problem = error
         else:
-            raise refusal(f"the connector {type(connector).__name__} prepares its observations")
+            return traced
+    assert problem is not None
+    hint = ' (the server needs the extra "local")' if "onnx is not" in str(problem) else ""
+    raise refusal(f"tracing it raised {describe(problem)[:300]}{hint}") from problem
+
+
+def _example(input_shape: tuple[int, ...], initial_state: Batch, rows: int) -> Batch:
+    rng = np.random.default_rng(0)
+    shapes = [input_shape, *(state.shape[1:] for state in initial_state)]
+    return [rng.uniform(-1, 1, (rows, *shape)).astype(np.float32) for shape in shapes]
+
+
+def _trace(network: torch.nn.Module, example: Batch, is_for_one_row: bool) -> bytes:
+    names = input_names(len(example) - 1)
+    # The newer exporter takes many seconds, and another package.
+    has_newer = "dynamo" in inspect.signature(torch.onnx.export).parameters
+    options: dict[str, Any] = {"dynamo": False} if has_newer else {}
+    file: Any = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The comparison afterwards finds what they warn of.
+        torch.onnx.export(
+            network,
+            tuple(map(torch.from_numpy, example)),
+            file,
+            input_names=names,
+            dynamic_axes={} if is_for_one_row else {name: {0: "rows"} for name in names},
+            # The weights are inputs, so that a new version costs only a copy.
+            export_params=False,
+            do_constant_folding=False,
+            keep_initializers_as_inputs=True,  # Or torch merges weights that are equal for now.
+            **options,
+        )
+    return bytes(file.getvalue())
+
+
+def _require_agreement(network: torch.nn.Module, traced: Onnx, example: Batch) -> None:
+    outputs, state = traced(example[0], example[1:])
+    with torch.no_grad():
+        expected = network(*map(torch.from_numpy, example))
+    for ours, theirs in zip([outputs, *state], expected, strict=True):
+        if ours.shape != theirs.shape or not np.allclose(ours, theirs, 1e-3, 1e-3, equal_nan=True):
+            raise ValueError("the graph computes other outputs than the network")

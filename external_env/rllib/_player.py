@@ -5,115 +5,123 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tree
 from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.sac import SACConfig
 
-from external_env.core import values
-from external_env.core.intake import Call
-from external_env.core.play import Play, Returns
-from external_env.core.records import ONLY_AGENT, Choice, Chooser, Episode, Turn
-from external_env.rllib._fast_path import FastPath
-
-_CALL = Call("", None)
+from external_env._core.layout import Batch, Value, join
+from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput, Trajectory
+from external_env._core.spaces import ONLY_AGENT
+from external_env._core.validation import Validator
+from external_env._inference.actor import POLICY_LOGP
+from external_env.rllib._new_stack.direct import DirectPolicy
+from external_env.rllib._sampling import sampling_of
 
 
 class Player:
-    """For one agent. Each episode has its own state in recurrent modules and connectors."""
+    """Plays one agent. Each episode has its own state in recurrent modules and connectors."""
 
     def __init__(self, runner: Any) -> None:
-        self._bridge = bridge = runner._bridge
-        self._runner = runner
-        bridge.explores = runner.config.explore
-        self._consumer = bridge._consumer()
-        self._read = values.reader(bridge.env.observation_space, "observation")
-        # Schedules of the old stack run on a count that acting raises.
-        self._policy = runner.get_policy() if hasattr(runner, "policy_map") else None
-        self._timestep = self._policy and self._policy.global_timestep
+        sampling = sampling_of(runner)
+        self._policy, self._layouts = sampling.policy, sampling.spaces.layouts[ONLY_AGENT]
+        self._scale = sampling.formats[self._layouts].action
+        self._validator = Validator(self._layouts.observation)
+        self._is_greedy = _has_no_distribution(runner.config)
+        self._policy.prepare()
 
     @classmethod
     def for_scoring(cls, make_runner: Callable[..., Any]) -> "Player":
         """``make_runner`` takes ``explore``."""
         runner = make_runner(explore=True)
-        return cls(make_runner(explore=False) if isinstance(runner.config, DQNConfig) else runner)
+        return cls(make_runner(explore=False) if _has_no_distribution(runner.config) else runner)
 
-    def begin(self) -> Play:
-        if self._policy is not None:
-            self._policy.global_timestep = self._timestep
-        return Play(Episode(None, training_enabled=False), 0.0, 0)
+    def begin(self) -> Trajectory:
+        """Returns a new episode. It is untrained, so it moves no filter and no schedule on."""
+        trajectory = Trajectory(EpisodeState(None, False, 0, 0.0), ONLY_AGENT, self._layouts)
+        trajectory.rewards = [0.0]
+        return trajectory
 
-    def act(self, play: Play, observation: Any) -> Any:
-        turns = play.observe({ONLY_AGENT: self._read(observation, [])})
-        (choice,) = self._consumer.decide(turns)
-        self._confirm([play], turns, [choice])
-        return values.copy(choice.action)
+    def act(self, trajectory: Trajectory, observation: Value) -> Value:
+        event = _event(trajectory, self._validator.check(observation, []))
+        output = self._choose([event])
+        self._commit([event])
+        return self._layouts.action.value(output.actions)
 
-    def reward(self, play: Play, reward: float) -> None:
-        play.reward(_CALL, Returns({ONLY_AGENT: (reward, {})}, {}))
+    def reward(self, trajectory: Trajectory, reward: float) -> None:
+        trajectory.rewards[0] += reward
 
-    def end(self, play: Play) -> None:
-        events = play.abandon(0.0)
-        if events:
-            self._consumer.confirm(events)
+    def end(self, trajectory: Trajectory) -> None:
+        self._policy.forget(trajectory.episode)
 
     def logps(self, episodes: Sequence[Any]) -> list[np.ndarray]:
-        """For recorded episodes, each action's log-probability, or log-density on the env's scale.
+        """Returns the log-probability of each recorded action, or its density on the env's scale.
 
         A policy without a distribution, such as DQN's, is taken to be greedy.
         """
+        observations = [self._layouts.observation.split(each.observations) for each in episodes]
+        actions = [self._layouts.action.split(each.drawn_actions) for each in episodes]
         lengths = [len(episode.rewards) for episode in episodes]
-        if isinstance(self._consumer, FastPath):
-            observations = np.concatenate([each.observations for each in episodes])
-            actions = np.concatenate([each.drawn_actions for each in episodes])
-            logps = (
-                self._consumer.logps(observations, actions)[2] - self._bridge.scale().log_stretch
-            )
+        if isinstance(self._policy, DirectPolicy):
+            logps = self._score_at_once(self._policy, join(observations), join(actions))
             return np.split(logps, np.cumsum(lengths)[:-1])
-        plays, results = [self.begin() for _ in episodes], [np.empty(n) for n in lengths]
+        trajectories, results = [self.begin() for _ in episodes], [np.empty(n) for n in lengths]
         for t in range(max(lengths)):
             going = [i for i, length in enumerate(lengths) if t < length]
-            rows = [
-                tree.map_structure(
-                    lambda column, t=t: column[t],
-                    (episodes[i].observations, episodes[i].drawn_actions),
-                )
-                for i in going
-            ]
-            for i, logp in zip(going, self._step([plays[i] for i in going], rows), strict=True):
+            events = [_event(trajectories[i], _row(observations[i], t)) for i in going]
+            logps = self._score(events, [_row(actions[i], t) for i in going])
+            for i, logp in zip(going, logps, strict=True):
                 results[i][t] = logp
-                self.reward(plays[i], float(episodes[i].rewards[t]))
-        for play in plays:
-            self.end(play)
+                self.reward(trajectories[i], float(episodes[i].rewards[t]))
+        for trajectory in trajectories:
+            self.end(trajectory)
         return results
 
-    def _step(self, plays: list[Play], rows: list[Any]) -> list[float]:
-        choices = [Choice(action, Chooser.CALLER) for _, action in rows]
-        turns = [
-            turn
-            for play, (observation, _), choice in zip(plays, rows, choices, strict=True)
-            for turn in play.observe(
-                {ONLY_AGENT: self._read(observation, [])}, {ONLY_AGENT: choice}
+    def _score_at_once(
+        self, policy: DirectPolicy, observations: Batch, actions: Batch
+    ) -> np.ndarray:
+        inputs = policy.inputs(observations)
+        if self._is_greedy:
+            return _logp_if_equal(policy.actor.act(inputs, [])[0].actions, actions)
+        return policy.actor.score(inputs, [], actions)[0][POLICY_LOGP] - self._scale.log_unsquash
+
+    def _score(self, events: list[Event], actions: list[Batch]) -> np.ndarray:
+        if self._is_greedy:
+            logps = _logp_if_equal(self._choose(events).actions, join(actions))
+            self._policy.rollback(events)
+        pairs = zip(events, actions, strict=True)
+        events = [dataclasses.replace(event, logged=PolicyOutput(own)) for event, own in pairs]
+        self._policy.observe(events)
+        if not self._is_greedy:
+            logps = (
+                np.array(list(map(self._policy.proposed_logp, events))) - self._scale.log_unsquash
             )
-        ]
-        is_greedy = isinstance(self._runner.config, DQNConfig)
-        if is_greedy:
-            logps = self._greedy_logps(turns, choices)
-        self._consumer.decide(turns)
-        if not is_greedy:
-            stretch = self._bridge.scale().log_stretch
-            logps = [self._bridge.proposed_logp(turn) - stretch for turn in turns]
-        self._confirm(plays, turns, choices)
+        self._commit(events)
         return logps
 
-    def _greedy_logps(self, turns: list[Turn], choices: list[Choice]) -> list[float]:
-        asked = [dataclasses.replace(turn, logged=None) for turn in turns]
-        best = self._consumer.decide(asked)
-        for turn in asked:
-            self._consumer.retract(turn)
-        return [
-            0.0 if b.action == c.action else -np.inf for b, c in zip(best, choices, strict=True)
-        ]
+    def _choose(self, events: list[Event]) -> PolicyOutput:
+        values = join([event.observation for event in events if event.observation])
+        trajectories = [event.trajectory for event in events]
+        request = Observations((), self._layouts, values, trajectories=trajectories, events=events)
+        output: PolicyOutput = self._policy.compute_actions([request])[0]
+        return output
 
-    def _confirm(self, plays: list[Play], turns: list[Turn], choices: list[Choice]) -> None:
-        for play, turn, choice in zip(plays, turns, choices, strict=True):
-            play.act([(turn, choice)])
-        self._consumer.confirm(turns)
+    def _commit(self, events: list[Event]) -> None:
+        for event in events:
+            event.trajectory.num_actions += 1
+            event.trajectory.rewards[0] = 0.0
+        self._policy.commit(events, None)
+
+
+def _has_no_distribution(config: Any) -> bool:
+    return isinstance(config, DQNConfig) and not isinstance(config, SACConfig)
+
+
+def _event(trajectory: Trajectory, observation: Batch) -> Event:
+    return Event(trajectory, trajectory.num_actions, observation, trajectory.rewards[0], {})
+
+
+def _row(batch: Batch, t: int) -> Batch:
+    return [leaf[t : t + 1] for leaf in batch]
+
+
+def _logp_if_equal(best: Batch, actions: Batch) -> np.ndarray:
+    return np.where(best[0] == actions[0], 0.0, -np.inf)

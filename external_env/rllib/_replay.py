@@ -5,11 +5,7 @@ from typing import Any
 import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.from_config import from_config
-from ray.rllib.utils.replay_buffers import (
-    EpisodeReplayBuffer,
-    MultiAgentPrioritizedReplayBuffer,
-    ReplayBuffer,
-)
+from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, ReplayBuffer
 
 
 def fit_buffer_to_stack(config: Any) -> None:
@@ -17,6 +13,8 @@ def fit_buffer_to_stack(config: Any) -> None:
     if buffer["type"] != "PrioritizedEpisodeReplayBuffer":
         return
     if not config.enable_env_runner_and_connector_v2:
+        from ray.rllib.utils.replay_buffers import MultiAgentPrioritizedReplayBuffer
+
         buffer["type"] = MultiAgentPrioritizedReplayBuffer
         buffer.setdefault("prioritized_replay_alpha", buffer.pop("alpha", 0.6))
         buffer.setdefault("prioritized_replay_beta", buffer.pop("beta", 0.4))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from external_env.rllib._bridge import RETURN_WINDOW, Bridge, Progress
+from external_env.rllib._sampling import RETURN_WINDOW, Progress, sampling_of
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ def iterations(algo: Any, goal: Goal, progress: Progress) -> Iterator[dict[str, 
 
 def stop_serving(algo: Any) -> None:
     """From another thread: gets the local runner out of ``sample()``, however silent its env."""
-    if (bridge := getattr(algo.env_runner, "_bridge", None)) is not None:
-        bridge.env._release_sampler()
+    if (sampling := sampling_of(algo.env_runner)) is not None:
+        sampling.state.close(timeout_s=0)
 
 
 def server_addresses(algo: Any) -> list[str]:
@@ -44,10 +44,10 @@ def server_addresses(algo: Any) -> list[str]:
     group = algo.env_runner_group
     is_local = not group.num_remote_workers()
     return sorted(
-        group.foreach_env_runner(lambda r: r._bridge.env.address, local_env_runner=is_local)
+        group.foreach_env_runner(lambda r: sampling_of(r).env.address, local_env_runner=is_local)
     )
 
 
 def _take_progress(runner: Any) -> Progress:
-    bridge: Bridge | None = runner._bridge
-    return Progress() if bridge is None else bridge.take_progress()
+    sampling = sampling_of(runner)
+    return Progress() if sampling is None else sampling.take_progress()

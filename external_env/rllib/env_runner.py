@@ -1,11 +1,12 @@
 """The runner for one agent on RLlib's new API stack."""
 
+import logging
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from gymnasium.vector.utils import batch_space
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.core import COMPONENT_RL_MODULE
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -13,16 +14,27 @@ from ray.rllib.utils.metrics import (
     EPISODE_LEN_MEAN,
     EPISODE_RETURN_MEAN,
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
+    NUM_EPISODES,
+    WEIGHTS_SEQ_NO,
 )
 
-from external_env.core.batching import Quota, Unit
-from external_env.core.records import ONLY_AGENT
-from external_env.env import ExternalEnv, has_many_agents
-from external_env.errors import ConfigurationError
-from external_env.rllib import _compat
-from external_env.rllib._bridge import TRAINING_DISABLED, refuse_stepping_settings
-from external_env.rllib._group import RunnerInGroup
-from external_env.rllib._module_bridge import ModuleBridge
+from external_env._core.batching import BatchSize, Unit
+from external_env._core.records import EpisodePart
+from external_env._core.spaces import ONLY_AGENT
+from external_env.env import ExternalEnv
+from external_env.errors import ConfigurationError, ServingFailed
+from external_env.rllib import _compat, _internals
+from external_env.rllib._formats import Networks
+from external_env.rllib._group import introduce
+from external_env.rllib._new_stack import direct
+from external_env.rllib._new_stack.callbacks import call_back
+from external_env.rllib._new_stack.connectors import ConnectorPolicy
+from external_env.rllib._new_stack.exploration import Exploration
+from external_env.rllib._new_stack.export import Exporter
+from external_env.rllib._sampling import POLICY_LAG, TRAINING_DISABLED, RunnerPolicy, Sampling
+from external_env.rllib._settings import refuse_unsupported
+
+_log = logging.getLogger(__name__)
 
 _EPISODE_MEANS = (
     (EPISODE_LEN_MEAN,),
@@ -40,15 +52,15 @@ class Serving(EnvRunner):
     """What our two runners for this stack override in RLlib's."""
 
     def __init__(self, *, config: Any, episode_horizon: int | None = None, **kwargs: Any) -> None:
-        refuse_stepping_settings(config, episode_horizon)
         if not config.enable_env_runner_and_connector_v2:
             raise ConfigurationError(
                 "The config is for RLlib's old API stack. Use ExternalRolloutWorker."
             )
+        refuse_unsupported(config, "new", episode_horizon)
         self._env_creator = kwargs.get("env_creator")
-        self._bridge: ModuleBridge | None = None
-        # Over all runners; exploration schedules run on it.
-        self._lifetime_steps = 0
+        self._sampling: Sampling | None = None
+        self._exploration = Exploration(config.explore)
+        self._exporter = Exporter(self, self._exploration)
         self._group_id = kwargs.get("log_dir")
         self._num_workers = kwargs.get("num_workers", config.num_env_runners)
         _compat.seed_runner(config, kwargs.get("worker_index") or 0)
@@ -68,19 +80,20 @@ class Serving(EnvRunner):
             worker_index=self.worker_index or 0,
             num_workers=self._num_workers,
         )
-        self._bridge, self.env = self._connect(self._create_env(context))
-        self.num_envs = 1
-        make_callback(
-            "on_environment_created",
-            callbacks_objects=self._callbacks,
-            callbacks_functions=self.config.callbacks_on_environment_created,
-            kwargs={
-                "env_runner": self,
-                "metrics_logger": self.metrics,
-                "env": self._bridge.env,
-                "env_context": context,
-            },
+        earlier = self._sampling
+        self._sampling = sampling = Sampling(
+            self._create_env(context),
+            self.config,
+            self.worker_index or 0,
+            Networks(self.config, "new"),
+            make_policy=self._make_policy,
+            weights_version=lambda: _internals.weights_version(self),
+            export_policy=lambda for_one_row: self._exporter.export(sampling, for_one_row),
         )
+        if earlier is not None:
+            sampling.progress = earlier.progress
+        self.env, self.num_envs = self._view(sampling), 1
+        call_back(self, "on_environment_created", env=sampling.env, env_context=context)
         if getattr(self, "module", None) is not None:
             self._introduce()
 
@@ -97,23 +110,33 @@ class Serving(EnvRunner):
             PolicyFailed, ServingFailed: from the policy's error, or from that of ``run()``.
             ServingFinished: ``run()`` has returned, and nothing is left.
         """
-        if self._bridge is None:
+        if self._sampling is None:
             raise ConfigurationError(
                 "This runner has no env, because remote runners do the sampling. To sample here "
                 "too, set env_runners(create_env_on_local_worker=True)."
             )
         if num_episodes is not None:
-            self._quota = Quota(int(num_episodes), Unit.EPISODES)
+            self._size = BatchSize(int(num_episodes), Unit.EPISODES)
         elif num_timesteps is not None:
-            self._quota = Quota(int(num_timesteps), Unit.STEPS)
+            self._size = BatchSize(int(num_timesteps), Unit.STEPS)
         else:
-            self._quota = self._bridge.default_quota()
+            self._size = self._sampling.default_size()
         # The base class pulls fresh weights, calls _sample, and fires on_sample_end.
-        with self._paused():
-            return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)
+        sizes = {"num_timesteps": num_timesteps, "num_episodes": num_episodes}
+        while True:
+            try:
+                with self._paused():
+                    episodes: list[Any] = super().sample(**sizes, **kwargs)
+                    return episodes
+            except ServingFailed:
+                if not self.config.restart_failed_sub_environments:
+                    raise
+                _log.exception("The env failed, and is replaced by a new one")
+                self.make_env()
 
     def get_metrics(self) -> dict[str, Any]:
         with self._paused():
+            self._log_untrained()
             return _compat.reduce_with_exact_means(
                 self.metrics, _EPISODE_MEANS, super().get_metrics
             )
@@ -123,29 +146,62 @@ class Serving(EnvRunner):
             return super().get_state(*args, **kwargs)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        with self._paused(), self._bridge.changing_weights if self._bridge else nullcontext():
-            super().set_state(state)
-        self._lifetime_steps = int(state.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, self._lifetime_steps))
+        with self._paused():
+            version = _internals.weights_version(self)
+            with self._exporter.changing_weights:
+                super().set_state(state)
+            if NUM_ENV_STEPS_SAMPLED_LIFETIME in state:
+                self._exploration.timestep = int(state[NUM_ENV_STEPS_SAMPLED_LIFETIME])
+            if self._sampling is not None:
+                # RLlib takes any weights without a version, and otherwise only later ones.
+                given = state.get(WEIGHTS_SEQ_NO, 0)
+                is_new = COMPONENT_RL_MODULE in state and (given == 0 or given > version)
+                self._sampling.note_new_state(has_new_weights=is_new)
 
     def stop(self) -> None:
-        if self._bridge is not None:
-            self._bridge.stop()
+        if self._sampling is not None:
+            self._sampling.stop()
 
     def _paused(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._bridge is None else self._bridge.ahead.paused()
+        return nullcontext() if self._sampling is None else self._sampling.background.paused()
 
     def _introduce(self) -> None:
-        if (bridge := self._bridge) is not None:
-            index = self.worker_index or 0
-            bridge.env._meet_runner(RunnerInGroup(bridge, self.config, index, self._group_id))
+        if self._sampling is not None:
+            introduce(self._sampling, self.worker_index or 0, self._num_workers, self._group_id)
 
     def _sample(self, *, explore: bool, random_actions: bool = False, **_: Any) -> list[Any]:
-        assert self._bridge is not None
-        episodes = self._bridge.sample(self._quota, explore, random_actions)
-        self._lifetime_steps += sum(map(len, episodes)) * (self.config.num_env_runners or 1)
-        return episodes
+        sampling, config = self._sampling, self.config
+        assert sampling is not None
+        self._exploration.is_on, self._exploration.is_random = explore, random_actions
+        is_evaluation = config.in_evaluation
+        timeout_s = config.evaluation_sample_timeout_s if is_evaluation else config.sample_timeout_s
+        parts = sampling.next_batch(self._size, timeout_s)
+        episodes = sampling.policy.to_samples(parts)
+        if parts and sampling.state.max_policy_lag:
+            self.metrics.log_value(POLICY_LAG, sampling.policy_lag, window=1)
+        self._log_metrics(parts, episodes, sampling.ended(parts))
+        steps = sum([part.length for part in parts])
+        self._exploration.timestep += steps * (config.num_env_runners or 1)
+        return [episode for part, episode in zip(parts, episodes, strict=True) if part.fragments]
 
-    def _connect(self, env: object) -> tuple[ModuleBridge, "VectorView"]:
+    def _log_untrained(self) -> None:
+        count, results = self._sampling.take_untrained() if self._sampling else (0, [])
+        window = self.config.metrics_num_episodes_for_smoothing
+        if count:
+            _compat.log_count(self.metrics, (TRAINING_DISABLED, NUM_EPISODES), count)
+        for length, total in results:
+            self.metrics.log_value((TRAINING_DISABLED, EPISODE_LEN_MEAN), length, window=window)
+            self.metrics.log_value((TRAINING_DISABLED, EPISODE_RETURN_MEAN), total, window=window)
+
+    def _make_policy(self, sampling: Sampling) -> RunnerPolicy:
+        raise NotImplementedError
+
+    def _view(self, sampling: Sampling) -> "VectorView":
+        raise NotImplementedError
+
+    def _log_metrics(
+        self, parts: list[EpisodePart], episodes: list[Any], ended: list[EpisodePart]
+    ) -> None:
         raise NotImplementedError
 
     def _create_env(self, context: EnvContext) -> object:
@@ -156,8 +212,7 @@ class Serving(EnvRunner):
             raise ConfigurationError("The config names no env. Set environment(env=...).")
         if callable(env):
             return env(context)
-        _, create = Algorithm._get_env_id_and_creator(env, self.config)
-        return create(context)
+        return _internals.env_creator(Algorithm, self.config)(context)
 
 
 class ExternalEnvRunner(Serving, SingleAgentEnvRunner):
@@ -167,13 +222,25 @@ class ExternalEnvRunner(Serving, SingleAgentEnvRunner):
     served while ``sample()`` is running, or with a ``max_policy_lag`` always. ``stop()`` closes it.
     """
 
-    def _connect(self, env: object) -> tuple[ModuleBridge, "VectorView"]:
-        if has_many_agents(env):
+    def _make_policy(self, sampling: Sampling) -> RunnerPolicy:
+        kind = direct.DirectPolicy if direct.can_serve(self, sampling) else ConnectorPolicy
+        return kind(self, sampling, self._exploration)
+
+    def _view(self, sampling: Sampling) -> "VectorView":
+        if sampling.spaces.is_multi_agent:
             raise ConfigurationError(
-                f"{type(env).__name__} has many agents. Use ExternalMultiAgentEnvRunner."
+                f"{type(sampling.env).__name__} has many agents. Use ExternalMultiAgentEnvRunner."
             )
-        bridge = ModuleBridge(env, self)
-        return bridge, VectorView(bridge.env, *bridge.agent_spaces()[ONLY_AGENT])
+        return VectorView(sampling.env, *sampling.agent_spaces()[ONLY_AGENT])
+
+    def _log_metrics(
+        self, parts: list[EpisodePart], episodes: list[Any], ended: list[EpisodePart]
+    ) -> None:
+        # RLlib keeps these figures for a window of episodes, so earlier ones would be dropped.
+        for part in ended[-max(1, self.config.metrics_num_episodes_for_smoothing) :]:
+            episode = part.episode
+            _internals.log_episode(self, episode.length, episode.total_reward, episode.seconds)
+        _internals.log_steps(self, sum([part.length for part in parts]), len(ended))
 
 
 class VectorView:

@@ -1,47 +1,61 @@
 """Policies that never choose an action which the observation's ``action_mask`` rules out."""
 
+import math
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import spaces
+from ray.rllib.algorithms.appo.torch.default_appo_torch_rl_module import DefaultAPPOTorchRLModule
+from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.core.columns import Columns
 
-from external_env.errors import ConfigurationError
+from external_env._inference.distributions import RULED_OUT
 
 MASK = "action_mask"
-# Its probability is 0 in float32, yet it stays finite in an entropy or a KL divergence.
-_RULED_OUT = -1e4
+Q_VALUES = "qf_preds"
+
+_Batch = dict[str, Any]
 
 
 class MaskedRLModule(DefaultPPOTorchRLModule):
     """PPO's network, for flattened observations that begin with the mask."""
 
-    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        return _masked(super()._forward(batch, **kwargs), batch)
+    masked_value = RULED_OUT
 
-    def _forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        return _masked(super()._forward_train(batch, **kwargs), batch)
+    def _forward(self, batch: _Batch, **kwargs: Any) -> _Batch:
+        return _masked(self, super()._forward(batch, **kwargs), Columns.ACTION_DIST_INPUTS, batch)
 
-
-def _masked(outputs: dict[str, Any], batch: dict[str, Any]) -> dict[str, Any]:
-    logits = outputs[Columns.ACTION_DIST_INPUTS]
-    is_allowed = batch[Columns.OBS][..., : logits.shape[-1]] != 0
-    return outputs | {Columns.ACTION_DIST_INPUTS: torch.where(is_allowed, logits, _RULED_OUT)}
+    def _forward_train(self, batch: _Batch, **kwargs: Any) -> _Batch:
+        outputs = super()._forward_train(batch, **kwargs)
+        return _masked(self, outputs, Columns.ACTION_DIST_INPUTS, batch)
 
 
-def require_leading_mask(observation_space: Any, action_space: Any) -> None:
-    """RLlib flattens a Dict in the order of its sorted keys."""
-    is_dict = isinstance(observation_space, spaces.Dict)
-    mask = observation_space[MASK] if is_dict and min(observation_space) == MASK else None
-    if not (
-        isinstance(action_space, spaces.Discrete)
-        and isinstance(mask, spaces.Box | spaces.MultiBinary)
-        and np.prod(mask.shape) == action_space.n
-    ):
-        raise ConfigurationError(
-            f"Masking needs Discrete actions, and a Dict observation whose first key in "
-            f"alphabetical order is {MASK!r}, a Box or MultiBinary with an entry for each action. "
-            f"The spaces are {action_space} and {observation_space}."
-        )
+class MaskedAPPORLModule(MaskedRLModule, DefaultAPPOTorchRLModule):
+    """The same for APPO, whose target network is masked too."""
+
+    def forward_target(self, batch: _Batch) -> _Batch:
+        outputs = super().forward_target(batch)
+        return _masked(self, outputs, next(iter(outputs)), batch)
+
+
+class MaskedDQNRLModule(DefaultDQNTorchRLModule):
+    """DQN's network. RLlib neither explores nor bootstraps from a value of minus infinity."""
+
+    masked_value = -math.inf
+
+    def compute_q_values(self, batch: _Batch) -> _Batch:
+        return _masked(self, super().compute_q_values(batch), Q_VALUES, batch)
+
+    def forward_target(self, batch: _Batch) -> _Batch:
+        return _masked(self, super().forward_target(batch), Q_VALUES, batch)
+
+
+def apply_mask(
+    values: torch.Tensor, observations: torch.Tensor, masked_value: float
+) -> torch.Tensor:
+    """Replaces the values of the actions that the leading entries of an observation rule out."""
+    return torch.where(observations[..., : values.shape[-1]] != 0, values, masked_value)
+
+
+def _masked(module: Any, outputs: _Batch, name: str, batch: _Batch) -> _Batch:
+    return outputs | {name: apply_mask(outputs[name], batch[Columns.OBS], module.masked_value)}

@@ -1,15 +1,19 @@
 """The runner for many agents on RLlib's new API stack."""
 
+from collections import defaultdict
 from typing import Any
 
 import gymnasium as gym
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 
-from external_env.core.records import ONLY_AGENT
+from external_env._core.agents import REMEMBERED_AGENTS
+from external_env._core.records import EpisodePart, EpisodeState
+from external_env._core.spaces import ONLY_AGENT, Agent
 from external_env.errors import ConfigurationError
-from external_env.rllib import _compat
-from external_env.rllib._agents_bridge import AgentsBridge
-from external_env.rllib._module_bridge import ModuleBridge
+from external_env.rllib import _internals
+from external_env.rllib._new_stack.multi_agent import AgentsConnectorPolicy
+from external_env.rllib._new_stack.multi_agent_episode import AgentsEpisode
+from external_env.rllib._sampling import Sampling
 from external_env.rllib.env_runner import Serving, VectorView
 
 _ANY_AGENT = "any agent"
@@ -27,18 +31,54 @@ class ExternalMultiAgentEnvRunner(Serving, MultiAgentEnvRunner):
                 "On the new API stack, many agents need named policies. Add "
                 'multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared").'
             )
+        self._reported_agents: set[Agent] = set()
         super().__init__(config=config, **kwargs)
-        if self._bridge is not None and self._bridge.spaces.takes_any_agent:
-            _compat.admit_any_agent(self._env_to_module)
-            _compat.admit_any_agent(self._module_to_env)
+        if self._sampling is not None and self._sampling.spaces.takes_any_agent:
+            _internals.admit_any_agent(_internals.env_to_module(self))
+            _internals.admit_any_agent(_internals.module_to_env(self))
 
-    def _connect(self, env: object) -> tuple[ModuleBridge, VectorView]:
-        bridge = AgentsBridge(env, self)
-        pairs = bridge.agent_spaces()
-        by_agent: Any = _AnyAgent if bridge.spaces.takes_any_agent else gym.spaces.Dict
+    def _make_policy(self, sampling: Sampling) -> AgentsConnectorPolicy:
+        return AgentsConnectorPolicy(self, sampling, self._exploration)
+
+    def _log_metrics(
+        self, parts: list[EpisodePart], episodes: list[Any], ended: list[EpisodePart]
+    ) -> None:
+        for part, episode in zip(parts, episodes, strict=True):
+            steps = [f.trajectory.agent for f in part.fragments for _ in range(f.start, f.stop)]
+            _internals.log_steps(self, part.length, filter(self._is_reported, steps), episode)
+            if part.is_last and part in ended:
+                self._log_episode(part.episode, episode)
+        if not parts:  # Algorithms read the step count even then.
+            _internals.log_steps(self, 0, [], AgentsEpisode())
+
+    def _log_episode(self, ended: EpisodeState, episode: AgentsEpisode) -> None:
+        played = [each for each in ended.trajectories.values() if each.length]
+        by_module: dict[str, float] = defaultdict(float)
+        for each in played:
+            by_module[episode.module_for(each.agent)] += each.total_reward
+        reported = [each for each in played if self._is_reported(each.agent)]
+        _internals.log_episode(
+            self,
+            ended.length,
+            ended.total_reward,
+            ended.seconds,
+            {str(each.agent): each.total_reward for each in reported},
+            dict(by_module),
+            {str(each.agent): each.length for each in reported},
+        )
+
+    def _is_reported(self, agent: Agent) -> bool:
+        """RLlib keeps every key of its metrics for ever, so only the first agents get their own."""
+        if len(self._reported_agents) < REMEMBERED_AGENTS:
+            self._reported_agents.add(agent)
+        return agent in self._reported_agents
+
+    def _view(self, sampling: Sampling) -> VectorView:
+        pairs = sampling.agent_spaces()
+        by_agent: Any = _AnyAgent if sampling.spaces.takes_any_agent else gym.spaces.Dict
         names = {agent: _ANY_AGENT if agent is ONLY_AGENT else agent for agent in pairs}
         spaces = [by_agent([(names[a], pair[i]) for a, pair in pairs.items()]) for i in (0, 1)]
-        return bridge, _AgentsView(env, *spaces)
+        return _AgentsView(sampling.env, *spaces)
 
 
 class _AgentsView(VectorView):

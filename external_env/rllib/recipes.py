@@ -7,6 +7,7 @@ from typing import Any
 from gymnasium import spaces
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
@@ -16,14 +17,21 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from external_env.errors import ConfigurationError
 from external_env.rllib.dqn import DQNConfig
 from external_env.rllib.env_runner import ExternalEnvRunner
-from external_env.rllib.masking import MaskedRLModule, require_leading_mask
+from external_env.rllib.masking import MaskedAPPORLModule, MaskedDQNRLModule, MaskedRLModule
 from external_env.rllib.multi_agent_runner import ExternalMultiAgentEnvRunner
 from external_env.rllib.pg import PGConfig
-from external_env.rllib.rollout_worker import ExternalRolloutWorker
 from external_env.rllib.sac import SACConfig
 
 SHARED_POLICY = "shared"
-_CAN_MASK = ("pg", "ppo", "impala")
+_MASKED_MODULES = {
+    "pg": (MaskedRLModule, PPOCatalog),
+    "dqn": (MaskedDQNRLModule, DQNCatalog),
+    "ppo": (MaskedRLModule, PPOCatalog),
+    "appo": (MaskedAPPORLModule, PPOCatalog),
+    "impala": (MaskedRLModule, PPOCatalog),
+}
+# Thirty years. By default, the old stack's learner thread dies after five minutes without data.
+_LEARNER_WAIT_S = 1e9
 
 
 def recipe(
@@ -47,22 +55,32 @@ def recipe(
         raise ConfigurationError(f"There is no recipe for {algo!r}. Choose from {list(_RECIPES)}.")
     if stack not in ("new", "old"):
         raise ConfigurationError(f"stack is {stack!r}. Choose 'new' or 'old'.")
-    if masked and (stack == "old" or algo not in _CAN_MASK):
-        raise ConfigurationError(f"masked=True is for {list(_CAN_MASK)}, on the new stack.")
+    if masked and algo not in _MASKED_MODULES:
+        raise ConfigurationError(f"{algo!r} takes no mask. Choose from {list(_MASKED_MODULES)}.")
     config, network = _RECIPES[algo](stack)
     config.debugging(seed=seed).env_runners(num_env_runners=0)
     config.fault_tolerance(delay_between_env_runner_restarts_s=1.0)
     if multi_agent:
         config.multi_agent(policies={SHARED_POLICY}, policy_mapping_fn=shared_policy)
     if stack == "old":
-        return config.training(model=network).env_runners(env_runner_cls=ExternalRolloutWorker)
+        return _on_old_stack(config.training(model=network), masked=masked)
     if masked:
-        config.rl_module(rl_module_spec=RLModuleSpec(MaskedRLModule, catalog_class=PPOCatalog))
+        module, catalog = _MASKED_MODULES[algo]
+        config.rl_module(rl_module_spec=RLModuleSpec(module, catalog_class=catalog))
     flatten = functools.partial(_flatten, multi_agent=multi_agent, masked=masked)
     return config.rl_module(model_config=network).env_runners(
         env_runner_cls=ExternalMultiAgentEnvRunner if multi_agent else ExternalEnvRunner,
         env_to_module_connector=flatten if multi_agent or masked else flatten_unless_box,
     )
+
+
+def _on_old_stack(config: AlgorithmConfig, *, masked: bool) -> AlgorithmConfig:
+    from external_env.rllib._old_stack.masking import use_masked_model
+    from external_env.rllib.rollout_worker import ExternalRolloutWorker
+
+    if masked:
+        use_masked_model(config)
+    return config.env_runners(env_runner_cls=ExternalRolloutWorker)
 
 
 def shared_policy(*_: Any, **__: Any) -> str:
@@ -81,18 +99,9 @@ def flatten_unless_box(env: Any, all_spaces: Any = None, device: Any = None) -> 
 def _flatten(
     env: Any, all_spaces: Any = None, device: Any = None, *, multi_agent: bool, masked: bool
 ) -> list[Any]:
-    if env is None:
-        observations, actions = all_spaces["__env_single__"]
-    else:
-        observations, actions = env.single_observation_space, env.single_action_space
-    pairs = (
-        [(observations[a], actions[a]) for a in observations]
-        if multi_agent
-        else [(observations, actions)]
-    )
-    for pair in pairs if masked else ():
-        require_leading_mask(*pair)
-    if all(isinstance(space, spaces.Box) for space, _ in pairs):
+    """Checkpoints pass ``masked``. The runner has already put the mask first."""
+    space = all_spaces["__env_single__"][0] if env is None else env.single_observation_space
+    if all(isinstance(each, spaces.Box) for each in (space.values() if multi_agent else [space])):
         return []
     return [FlattenObservations(multi_agent=multi_agent)]
 
@@ -162,6 +171,8 @@ def _with_vtrace(config_class: type, stack: str) -> tuple[AlgorithmConfig, dict[
         config.training(train_batch_size_per_learner=200, timeout_s_sampler_manager=0.05)
         # RLlib drops the fragments that an aggregator has no room for, as while it starts up.
         config.learners(num_learners=0, max_requests_in_flight_per_aggregator_actor=100)
+    else:
+        config.training(learner_queue_timeout=_LEARNER_WAIT_S)
     config.env_runners(rollout_fragment_length=50).resources(num_gpus=0)
     config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=1000)
     return config, {"fcnet_hiddens": [64, 64], "vf_share_layers": False}

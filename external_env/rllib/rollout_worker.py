@@ -1,7 +1,8 @@
 """The runner for RLlib's old API stack."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -12,11 +13,17 @@ from ray.rllib.offline.input_reader import InputReader
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from external_env.env import ExternalEnv
-from external_env.errors import ConfigurationError
-from external_env.rllib import _compat
-from external_env.rllib._bridge import refuse_stepping_settings
-from external_env.rllib._group import RunnerInGroup
-from external_env.rllib._policy_bridge import PolicyBridge
+from external_env.errors import ConfigurationError, ServingFailed
+from external_env.rllib import _compat, _internals
+from external_env.rllib._formats import Networks
+from external_env.rllib._group import introduce
+from external_env.rllib._old_stack.acting import ActingPolicies
+from external_env.rllib._old_stack.export import Exporter
+from external_env.rllib._old_stack.policy import OldStackPolicy
+from external_env.rllib._sampling import Sampling, sampling_of
+from external_env.rllib._settings import refuse_unsupported
+
+_log = logging.getLogger(__name__)
 
 
 class ExternalRolloutWorker(RolloutWorker):
@@ -39,15 +46,18 @@ class ExternalRolloutWorker(RolloutWorker):
     ) -> None:
         if config is None or isinstance(config, dict):
             config = AlgorithmConfig().update_from_dict(config or {})
-        refuse_stepping_settings(config, episode_horizon)
         # Only an Algorithm passes tune_trial_id. A worker on its own runs on any config.
         if "tune_trial_id" in kwargs and config.enable_env_runner_and_connector_v2:
             raise ConfigurationError(
                 "The config is for RLlib's new API stack. Use ExternalEnvRunner, or turn both "
                 "switches of api_stack(...) off."
             )
+        refuse_unsupported(config, "old", episode_horizon)
         _compat.seed_runner(config, kwargs.get("worker_index", 0))
-        self._bridge: PolicyBridge | None = None
+        self._sampling: Sampling | None = None
+        self._networks = Networks(config, "old", kwargs.get("default_policy_class"))
+        self._episode_metrics: list[RolloutMetrics] = []
+        self._group_id = kwargs.get("log_dir")
         # A local worker that is told the spaces has remote ones to do the sampling.
         is_idle = spaces and kwargs.get("num_workers") and not kwargs.get("worker_index")
         needs_env = not is_idle or config.create_env_on_local_worker
@@ -55,27 +65,25 @@ class ExternalRolloutWorker(RolloutWorker):
 
         def create_unseen(context: Any) -> None:
             """The base class would build a stepping sampler round an env: it gets the spaces."""
+            self.preprocessing_enabled = _internals.has_preprocessors(config)
             if needs_env:
-                self._bridge = bridge = PolicyBridge(env_creator(context), self)
-                known_spaces.update(_spaces_by_policy(config, bridge.agent_spaces()))
+                sampling = self._connect(env_creator(context))
+                known_spaces.update(_spaces_by_policy(config, sampling.agent_spaces()))
                 if validate_env is not None:
-                    validate_env(bridge.env, context)
+                    validate_env(sampling.env, context)
 
         super().__init__(env_creator=create_unseen, config=config, spaces=known_spaces, **kwargs)
         self.env_creator = env_creator
         self._original_kwargs.update(
             env_creator=env_creator, validate_env=validate_env, spaces=spaces
         )
-        if self._bridge is not None:
-            self.env = self._bridge.env
-            self.async_env = _BaseEnvView(self._bridge)
-            self.sampler = _Reader(self._bridge)
-            self.input_reader: InputReader = self._get_input_creator_from_config()(self.io_context)
-            self.callbacks.on_sub_environment_created(
-                worker=self, sub_environment=self.env, env_context=self.env_context
+        if self._sampling is not None:
+            self.async_env, self.sampler = (
+                _BaseEnvView(self),
+                _Reader(self._next_batch, self._take_metrics),
             )
-            group = RunnerInGroup(self._bridge, config, self.worker_index, kwargs.get("log_dir"))
-            self.env._meet_runner(group)
+            self.input_reader: InputReader = self._get_input_creator_from_config()(self.io_context)
+            self._introduce(self._sampling)
 
     def sample(self, **kwargs: Any) -> MultiAgentBatch:
         """Serves the env until a batch is ready.
@@ -99,7 +107,7 @@ class ExternalRolloutWorker(RolloutWorker):
         return batch
 
     def set_weights(self, *args: Any, **kwargs: Any) -> None:
-        with self._paused():
+        with self._changing_weights():
             super().set_weights(*args, **kwargs)
 
     def get_state(self) -> Any:
@@ -107,11 +115,70 @@ class ExternalRolloutWorker(RolloutWorker):
             return super().get_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
-        with self._paused():
+        with self._changing_weights():
             super().set_state(state)
 
+    def _connect(self, env: object) -> Sampling:
+        earlier = self._sampling
+        self._sampling = sampling = Sampling(
+            env,
+            self.config,
+            self.worker_index,
+            self._networks,
+            make_policy=lambda sampling: OldStackPolicy(
+                self, sampling, self._acting, self._episode_metrics.append
+            ),
+            weights_version=lambda: self._acting.version(),
+            export_policy=lambda for_one_row: exporter.export(for_one_row),
+        )
+        if earlier is not None:
+            sampling.progress = earlier.progress
+        is_served_in_training = sampling.state.max_policy_lag or sampling.state.server is not None
+        needs_copies = bool(is_served_in_training) and not self.worker_index
+        self._acting = ActingPolicies(self, needs_copies=needs_copies)
+        exporter = Exporter(self, sampling, self._acting)
+        return sampling
+
+    def _introduce(self, sampling: Sampling) -> None:
+        self.env = sampling.env
+        self.callbacks.on_sub_environment_created(
+            worker=self, sub_environment=self.env, env_context=self.env_context
+        )
+        introduce(sampling, self.worker_index, self.num_workers, self._group_id)
+
+    def _next_batch(self) -> MultiAgentBatch:
+        # Evaluation waits for late samples on this stack, and takes every sample for an episode.
+        timeout_s = None if self.config.in_evaluation else self.config.sample_timeout_s
+        while (sampling := self._sampling) is not None:
+            try:
+                with sampling.background.paused():
+                    parts = sampling.next_batch(sampling.default_size(), timeout_s)
+                    return sampling.policy.to_samples(parts)
+            except ServingFailed:
+                if not self.config.restart_failed_sub_environments:
+                    raise
+                _log.exception("The env failed, and is replaced by a new one")
+                sampling.stop()
+                self._introduce(self._connect(self.env_creator(self.env_context)))
+        raise AssertionError("Only a worker with an env has a reader.")
+
+    def _take_metrics(self) -> list[RolloutMetrics]:
+        with self._paused():
+            metrics, self._episode_metrics[:] = self._episode_metrics[:], []
+        return metrics
+
+    @contextmanager
+    def _changing_weights(self) -> Iterator[None]:
+        if self._sampling is None:
+            yield
+            return
+        with self._paused():
+            with self._acting.changing_weights:
+                yield
+            self._sampling.note_new_state(has_new_weights=True)
+
     def _paused(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._bridge is None else self._bridge.ahead.paused()
+        return nullcontext() if self._sampling is None else self._sampling.background.paused()
 
 
 def _spaces_by_policy(config: Any, by_agent: dict[Any, tuple[Any, Any]]) -> dict[str, Any]:
@@ -140,34 +207,31 @@ def _declares_spaces(spec: Any) -> bool:
 class _Reader(InputReader):
     """Stands where ``RolloutWorker`` expects its sampler."""
 
-    def __init__(self, bridge: PolicyBridge) -> None:
-        self._bridge = bridge
+    def __init__(
+        self, next_batch: Callable[[], MultiAgentBatch], metrics: Callable[[], list[RolloutMetrics]]
+    ) -> None:
+        self._next_batch, self.get_metrics = next_batch, metrics
 
     def next(self) -> MultiAgentBatch:
-        with self._bridge.ahead.paused():
-            return self._bridge.sample()
-
-    def get_metrics(self) -> list[RolloutMetrics]:
-        with self._bridge.ahead.paused():
-            return self._bridge.take_metrics()
+        return self._next_batch()
 
 
 class _BaseEnvView(BaseEnv):
     """Leads ``foreach_env``, ``stop`` and callbacks' ``base_env`` to the ``ExternalEnv``."""
 
-    def __init__(self, bridge: PolicyBridge) -> None:
-        self._bridge, self._env = bridge, bridge.env
+    def __init__(self, worker: ExternalRolloutWorker) -> None:
+        self._worker = worker
 
     def get_sub_environments(self, as_dict: bool = False) -> Any:
-        return {0: self._env} if as_dict else [self._env]
+        return {0: self._worker.env} if as_dict else [self._worker.env]
 
     def stop(self) -> None:
-        self._bridge.stop()
+        sampling_of(self._worker).stop()
 
     @property
     def observation_space(self) -> Any:
-        return self._env.observation_space
+        return self._worker.env.observation_space
 
     @property
     def action_space(self) -> Any:
-        return self._env.action_space
+        return self._worker.env.action_space

@@ -9,7 +9,7 @@ from external_env import _loading
 from external_env.env import ExternalEnv
 from external_env.errors import ServingFinished
 from external_env.rllib import private_ray, recipe
-from external_env.rllib._bridge import Progress
+from external_env.rllib._sampling import Progress
 from external_env.rllib._training import Goal, iterations, stop_serving
 
 

@@ -6,21 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tree
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import mock_envs
-from external_env.core.spaces import Spaces
-from external_env.env import ExternalEnv, desk_of, has_many_agents
+from external_env import rllib
+from external_env._core.spaces import Spaces
+from external_env.env import ExternalEnv, has_many_agents, state_of
 from external_env.errors import ConfigurationError, ServingFinished
 from external_env.rllib import (
     ExternalEnvRunner,
     ExternalMultiAgentEnvRunner,
-    ExternalRolloutWorker,
     PGConfig,
 )
-from external_env.rllib._bridge import ACTION_LOGGED, BEHAVIOR_LOGP
+from external_env.rllib._actions import ACTION_LOGGED, BEHAVIOR_LOGP
 
 _POLICIES = {
     "random": {"new": mock_envs.MockRLModule, "old": mock_envs.MockPolicy},
@@ -83,14 +84,14 @@ class Rig:
         config.env_runners(batch_mode=batch_mode, rollout_fragment_length=fragment_length)
         is_multi_agent = has_many_agents(env)
         if is_multi_agent:
-            _give_policies(config, desk_of(env).spaces)
+            _give_policies(config, state_of(env).spaces)
         if configure is not None:
             configure(config)
         self.env = env
         self._agents: dict[tuple[int, int], Any] = {}
         runner_class: Any = ExternalMultiAgentEnvRunner if is_multi_agent else ExternalEnvRunner
         if stack == "old":
-            runner_class = ExternalRolloutWorker
+            runner_class = rllib.ExternalRolloutWorker
             if is_multi_agent:
                 config.policy_mapping_fn = _noting(config.policy_mapping_fn, self._agents)
         self.runner = build_quickly(
@@ -186,7 +187,9 @@ def _steps_of_episode(episode: Any) -> Iterator[SampledStep]:
 
 
 def _steps_of_batch(batch: Any, agents: Mapping[Any, Any]) -> Iterator[SampledStep]:
-    columns = {name: batch[name] for name in batch if name not in ("infos", "seq_lens")}
+    # A recurrent policy's batch has these once for each sequence, not for each step.
+    left_out = "infos", "seq_lens", "state_in"
+    columns = {name: batch[name] for name in batch if not name.startswith(left_out)}
     for i in range(batch.count):
         row = tree.map_structure(lambda column, i=i: column[i], columns)
         yield SampledStep(
@@ -205,7 +208,8 @@ def _steps_of_batch(batch: Any, agents: Mapping[Any, Any]) -> Iterator[SampledSt
 
 
 def _choice(row: dict[str, Any]) -> tuple[bool, float | None, float | None]:
-    behavior, policy = (float(row.get(name, math.nan)) for name in (BEHAVIOR_LOGP, "action_logp"))
+    names = BEHAVIOR_LOGP, "action_logp"
+    behavior, policy = (float(np.sum(row.get(name, math.nan))) for name in names)
     return (
         bool(row.get(ACTION_LOGGED, False)),
         None if math.isnan(behavior) else behavior,

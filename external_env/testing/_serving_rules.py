@@ -12,11 +12,12 @@ import tree
 
 import external_env
 from external_env import errors
-from external_env.core import values
-from external_env.core.broker import describe
-from external_env.core.spaces import Spaces
-from external_env.env import desk_of
-from external_env.rllib._action_scale import ActionScale
+from external_env._core.layout import ValidationError
+from external_env._core.messages import brief, describe
+from external_env._core.spaces import Spaces
+from external_env._core.validation import Validator
+from external_env._inference.action_scale import ActionScale
+from external_env.env import state_of
 from external_env.testing._report import Result, failed, passed
 from external_env.testing._rig import SampledStep
 from external_env.testing._timeline import Entry, show, trace
@@ -128,7 +129,7 @@ def _spaces(trial: Trial) -> Iterator[Result]:
             for _, observation, action in addressed(entry):
                 observed.append((entry, observation))
                 logged += [(entry, action)] * (entry.name == "log_action")
-    spaces = desk_of(trial.env).spaces
+    spaces = state_of(trial.env).spaces
     yield from _in_space("observation", spaces, observed)
     yield from _in_space("action", spaces, logged)
 
@@ -137,7 +138,7 @@ def _in_space(what: str, spaces: Spaces, given: list[tuple[Entry, Any]]) -> Iter
     rule = f"{what}s-in-space"
     refusal = errors.InvalidAction if what == "action" else errors.InvalidObservation
     own = {key: getattr(pair, what) for key, pair in spaces.pairs.items()}
-    readers = {key: values.reader(space, what) for key, space in own.items()}
+    readers = {key: Validator(getattr(each, what)).check for key, each in spaces.layouts.items()}
     for entry, passed_value in given:
         problems: list[str] = []
         key = next(iter(own))
@@ -145,14 +146,14 @@ def _in_space(what: str, spaces: Spaces, given: list[tuple[Entry, Any]]) -> Iter
             if spaces.key(agent) in own and not problems:
                 try:
                     readers[key := spaces.key(agent)](value, problems)
-                except values.Mismatch as mismatch:
+                except ValidationError as mismatch:
                     problems.append(str(mismatch))
         if isinstance(entry.error, refusal):
             problems.append(str(entry.error))
         if problems:
             yield failed(
                 rule,
-                f"an {what} in {values.brief(own[key])}",
+                f"an {what} in {brief(own[key])}",
                 problems[0],
                 f"The declared {what}_space is too narrow or has another shape, or the two spaces "
                 "are swapped: action_space comes first.",
@@ -245,20 +246,24 @@ def _logs(trial: Trial) -> Iterator[Result]:
 def _strays(trial: Trial) -> Iterator[SampledStep]:
     """Sampled steps that the loop did not report, or not as often."""
     assert trial.env is not None
-    spaces = desk_of(trial.env).spaces
+    spaces = state_of(trial.env).spaces
     tools = {
         key: (
-            values.reader(pair.observation, "observation"),
-            values.reader(pair.action, "action"),
-            ActionScale(pair.action, normalize=True),
+            Validator(layouts.observation),
+            Validator(layouts.action),
+            ActionScale(layouts.action, normalize=True),
         )
-        for key, pair in spaces.pairs.items()
+        for key, layouts in spaces.layouts.items()
     }
 
     def key_of_told(agent: Any, step: ToldStep) -> bytes:
-        read_observation, read_action, scale = tools[spaces.key(agent)]
-        action = scale.to_policy(read_action(step.action, [])) if step.is_logged else ()
-        observations = [read_observation(o, []) for o in (step.observation, step.next_observation)]
+        seen, done, scale = tools[spaces.key(agent)]
+        action = (
+            done.layout.nest(scale.to_policy(done.check(step.action, []))) if step.is_logged else ()
+        )
+        observations = [
+            seen.layout.nest(seen.check(o, [])) for o in (step.observation, step.next_observation)
+        ]
         return _key(agent, observations, action)
 
     rewards: dict[bytes, list[np.float32 | None]] = defaultdict(list)

@@ -1,8 +1,6 @@
 """Writes down every call that a serving env makes, in order."""
 
 import copy
-import functools
-import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterable
@@ -11,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from external_env.core.values import brief
+from external_env._core.messages import brief
 from external_env.errors import EnvClosed
-from external_env.multi_agent import ExternalMultiAgentEnv
 
 # A loop may well tidy up its open episodes after close(), but not go on for ever.
 _CALLS_TOLERATED_AFTER_CLOSE = 10_000
 
+_DEFAULTS = {"training_enabled": True, "truncated": False}
 _NAMED = ("step", "multiagent_done_dict", "truncated_dict")
 
-_signature = functools.cache(inspect.signature)
 _order = itertools.count()
 
 
@@ -40,7 +37,7 @@ class Entry:
         shown = [
             f"{name}={show(value)}" if isinstance(value, bool) or name in _NAMED else show(value)
             for name, value in self.arguments.items()
-            if value is not None and name not in ("info", "info_dict")
+            if value is not None and name != "info" and value is not _DEFAULTS.get(name)
         ]
         call = f"{self.name}({', '.join(shown)})"
         if self.error is not None:
@@ -68,7 +65,7 @@ class Halt(SystemExit):
 
 
 class Timeline:
-    """A ``tap.Watcher``. It calls ``on_full`` once it holds ``max_calls`` calls."""
+    """A ``CallHook``. It calls ``on_full`` once it holds ``max_calls`` calls."""
 
     def __init__(self, max_calls: int, on_full: Callable[[], object]) -> None:
         self.entries: list[Entry] = []
@@ -87,20 +84,21 @@ class Timeline:
     def ignores_close(self) -> bool:
         return len(self.refused_after_close) > _CALLS_TOLERATED_AFTER_CLOSE
 
-    def __call__(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if method.__name__ == "close":
-            self.was_closed = True
-            return method(*args, **kwargs)
+    def on_close(self) -> None:
+        self.was_closed = True
+
+    def on_call(
+        self, name: str, arguments: dict[str, Any], make: Callable[..., Any], has_many_agents: bool
+    ) -> Any:
         self._stop_if_halted()
-        _, *arguments = _signature(method).bind(*args, **kwargs).arguments.items()
-        entry = Entry(method.__name__, {name: _copy(value) for name, value in arguments})
-        entry.has_many_agents = isinstance(args[0], ExternalMultiAgentEnv)
+        entry = Entry(name, {key: _copy(value) for key, value in arguments.items()})
+        entry.has_many_agents = has_many_agents
         if len(self.entries) < 2 * self._max_calls:  # Bounded, whatever the loop does.
             self.entries.append(entry)
         if self.is_full:
             self._on_full()
         try:
-            result = method(*args, **kwargs)
+            result = make(**arguments)
         except BaseException as error:
             entry.error = error
             if isinstance(error, EnvClosed):

@@ -99,9 +99,7 @@ def told_episodes(entries: list[Entry]) -> list[ToldEpisode]:
 def _hear(parts: dict[Any, ToldEpisode], entry: Entry, observation: Any, action: Any) -> None:
     arguments = entry.arguments
     is_reward = entry.name == "log_returns"
-    given = by_agent(
-        entry, arguments.get("reward_dict", arguments.get("reward")) if is_reward else observation
-    )
+    given = by_agent(entry, arguments.get("reward") if is_reward else observation)
     for agent in given:
         parts.setdefault(agent, ToldEpisode(parts[None].start, agent))
     flags = [arguments.get(name) or {} for name in ("multiagent_done_dict", "truncated_dict")]
@@ -123,9 +121,10 @@ def by_agent(entry: Entry, value: Any) -> dict[Any, Any]:
 
 def addressed(entry: Entry) -> Iterator[tuple[Any, Any, Any]]:
     """(episode id, observation, action) for each episode in a call; ``None`` where it has none."""
-    arguments = {name.removesuffix("_dict"): value for name, value in entry.arguments.items()}
+    arguments = entry.arguments
     if entry.name == "start_episode":
-        yield arguments.get("episode_id", entry.result), None, None
+        given = arguments["episode_id"]
+        yield entry.result if given is None else given, None, None
     elif entry.name != "get_actions":
         action = arguments.get("action", entry.result)
         yield arguments["episode_id"], arguments.get("observation"), action

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from external_env.core.tap import watcher_of_new_envs
-from external_env.env import ExternalEnv
+from external_env._core.hooks import hook_of_new_envs
+from external_env.env import ExternalEnv, state_of
 from external_env.errors import ConfigurationError, ServingFinished
 from external_env.multi_agent import ExternalMultiAgentEnv
 from external_env.testing._rig import Rig, SampledStep
@@ -68,7 +68,7 @@ def _set_up(trial: Trial, build: Callable[[], Any]) -> Rig | None:
     built: list[Any] = []
 
     def call_factory() -> None:
-        watcher_of_new_envs.set(trial.timeline)
+        hook_of_new_envs.set(trial.timeline)
         try:
             built.append(build())
         except BaseException as error:
@@ -86,7 +86,7 @@ def _set_up(trial: Trial, build: Callable[[], Any]) -> Rig | None:
             fragment_length=FRAGMENT_LENGTH,
             configure=lambda config: config.multi_agent(count_steps_by="agent_steps"),
         )
-        if env._ExternalEnv__watcher is not trial.timeline:
+        if state_of(env).hook is not trial.timeline:
             raise ConfigurationError("The env was built before the factory was called.")
     except ConfigurationError as error:
         trial.error = error
@@ -141,7 +141,7 @@ def _shut_down(env: ExternalEnv, timeline: Timeline) -> str | None:
     closing = _start(close)
     closing.join(CLOSE_LIMIT_S)
     reached_base_class = timeline.was_closed
-    ended = env._release_sampler()
+    ended = state_of(env).close(timeout_s=0)
     if closing.is_alive():
         return f"close() had not returned after {CLOSE_LIMIT_S:g} s"
     if errors:

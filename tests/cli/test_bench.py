@@ -22,13 +22,13 @@ def row(backend, seconds, is_warmup=False, steps=2000):
 
 def test_ratios_are_of_medians_without_the_warm_up():
     rows = [row("in-process", 99, is_warmup=True), *(row("in-process", s) for s in (1, 2, 50))]
-    rows += [row("stock", 6), row("remote", 4), row("2.38 remote", 10, steps=250)]
+    rows += [row("stock", 6), row("bare", 2), row("remote", 4), row("2.38 remote", 10, steps=250)]
     ours, *_, peer = summaries = summary.summarise(rows)
     assert (ours.steps_per_s, ours.speed_up) == (1000, 3)
     assert ours.hours_per_1000_iterations == pytest.approx(2100 / 3600)
     assert (peer.seconds["env"], peer.seconds["learning"]) == (0.8, 0.1)
     ratios = [(each.value, each.is_met) for each in summary.ratios(summaries)]
-    assert ratios == [(3, False), (20, True)]
+    assert ratios == [(1, False), (20, True)]
 
 
 @pytest.mark.parametrize(

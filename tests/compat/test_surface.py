@@ -3,6 +3,7 @@
 import importlib
 import json
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -61,8 +62,8 @@ def test_names_and_arguments(released):
             continue
         problems += [f"{name} is no {base}" for base in set(before["bases"]) - set(now["bases"])]
         for member, parameters in before["members"].items():
-            if member not in now["members"]:
-                problems.append(f"{name}.{member} is gone")
+            if member not in now["members"]:  # RLlib's base class may have it.
+                problems += [f"{name}.{member} is gone"] * (not hasattr(resolve_name(name), member))
             elif parameters is not None:
                 found = breaks(parameters, now["members"][member])
                 problems += [f"{name}.{member}: {problem}" for problem in found]

@@ -1,40 +1,27 @@
-"""Many agents and late rewards, from the calls to the chunks, with no RLlib behind them."""
+"""Many agents and late rewards, from the calls to the fragments, with no RLlib behind them."""
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import external_env as ee
-from external_env.core.batching import Quota, Unit
-from external_env.core.records import Choice, Chooser, Ending, Tally
-from external_env.core.sampler import Sampler
-from tests.helpers import NUMBER, PATIENCE_S, passive_env
+from external_env._core.agents import REMEMBERED_AGENTS
+from external_env._core.records import Ending
+from tests.core.sampling import ONE_EPISODE, Ones, attach, steps_of
+from tests.helpers import LONG_WAIT_S, NUMBER, collector_of, passive_env
 
 TERMINATED, TRUNCATED = Ending.TERMINATED, Ending.TRUNCATED
 
 
-class Ones:
-    """A consumer that always chooses action 1."""
-
-    def decide(self, turns):
-        return [turn.logged or Choice(1, Chooser.POLICY) for turn in turns]
-
-    def keeps(self, episode):
-        return True
-
-    conclude = confirm = retract = lambda self, event: None
-
-
 @pytest.fixture
 def served(in_thread):
-    """Serves an env, opens episode "e", and gives a function for that episode's one chunk."""
+    """Serves an env, opens episode "e", and gives a function for that part of the batch."""
 
     def serve(env):
-        sample = Sampler(env._attach_sampler(), Ones()).sample
-        sampling = in_thread(sample, Quota(1, Unit.EPISODES))
+        sampling = in_thread(attach(env, Ones()).sample, ONE_EPISODE)
         env.start_episode("e")
         envs.append(env)
-        return env, lambda: sampling.result(PATIENCE_S)[0]
+        return env, lambda: sampling.result(LONG_WAIT_S)[0]
 
     envs = []
     yield serve
@@ -46,15 +33,17 @@ def game(**options):
     return ee.ExternalMultiAgentEnv(spaces.Discrete(4), NUMBER, **options)
 
 
-def lives(chunk):
-    return {
-        agent: [(s.observation[0], s.reward, s.next_observation[0], s.ending) for s in steps]
-        for agent, steps in chunk.by_agent().items()
-    }
+def lives(part):
+    by_agent = {}
+    for s in steps_of(part):
+        by_agent.setdefault(s.agent, []).append(
+            (s.observation, s.reward, s.next_observation, s.ending)
+        )
+    return by_agent
 
 
 def test_only_the_observed_agents_act_and_the_others_earn_meanwhile(served):
-    env, chunk = served(game())
+    env, part = served(game())
     assert env.get_action("e", {"a": [0]}) == {"a": 1}
     env.log_returns("e", {"a": 1, 7: 0})
     assert env.get_action("e", {np.int64(7): [10]}) == {7: 1}
@@ -62,33 +51,37 @@ def test_only_the_observed_agents_act_and_the_others_earn_meanwhile(served):
     assert env.get_actions({"e": {"a": [1]}}) == {"e": {"a": 1}}
     env.log_returns("e", {7: 8})
     env.end_episode("e", {"a": [2]})
-    assert lives(chunk()) == {
+    assert lives(part()) == {
         "a": [(0, 3, 1, None), (1, 0, 2, TERMINATED)],
         7: [(10, 12, 10, TERMINATED)],
     }
-    assert chunk().steps[0].info == {"x": 1, "__common__": {"y": 2}}
-    assert (chunk().length, chunk().summary.length, chunk().summary.total_reward) == (3, 3, 15)
-    assert chunk().summary.agents == {"a": Tally(2, 3), 7: Tally(1, 12)}
+    assert steps_of(part())[0].info == {"x": 1, "__common__": {"y": 2}}
+    assert (part().length, part().episode.length, part().episode.total_reward) == (3, 3, 15)
+    assert {a: (t.length, t.total_reward) for a, t in part().episode.trajectories.items()} == {
+        "a": (2, 3),
+        7: (1, 12),
+    }
 
 
 def test_an_agent_that_is_marked_done_ends_with_its_last_reward(served):
-    env, chunk = served(game())
+    env, part = served(game())
     nobody = {"a": False, "b": False, "c": False, "__all__": False}
     env.get_action("e", {"a": [0], "b": [10], "c": [20]})
     env.log_returns("e", {"a": 1, "b": 1}, None, nobody)
     env.log_returns("e", {"a": 4}, "", nobody | {"a": True, "late": True}, truncated_dict={"c": 1})
     assert env.get_action("e", {"a": [1], "b": [11], "c": [21], "late": [0]}) == {"b": 1}
-    assert env.get_action("e", {"a": [2]}) == {}
+    with pytest.warns(ee.ExternalEnvWarning, match="agent 'a'.*marked as done.*a new id"):
+        assert env.get_action("e", {"a": [2]}) == {}
     env.log_action("e", {"a": [2]}, {})
     env.log_returns("e", {"a": 0, "b": 2}, None, {"a": True, "__all__": True})
     assert env.get_action("e", {"b": [12], "new": [0]}) == {}
     env.end_episode("e", {"a": [9], "b": [99]})
-    assert lives(chunk()) == {
+    assert lives(part()) == {
         "a": [(0, 5, 1, TERMINATED)],
         "b": [(10, 1, 11, None), (11, 2, 12, TERMINATED)],
         "c": [(20, 0, 21, TRUNCATED)],
     }
-    assert (chunk().summary.length, chunk().summary.ending) == (2, TERMINATED)
+    assert (part().episode.length, part().episode.ending) == (2, TERMINATED)
     with pytest.raises(ee.EpisodeEnded):
         env.end_episode("e", {})
 
@@ -97,33 +90,34 @@ def test_an_agent_that_is_marked_done_ends_with_its_last_reward(served):
     ("marks", "truncated"), [({"truncated_dict": {"__all__": True}}, False), ({}, True)]
 )
 def test_a_truncation_without_a_last_observation_is_kept_with_a_warning(served, marks, truncated):
-    env, chunk = served(game())
+    env, part = served(game())
     env.get_action("e", {"a": [0], "b": [10]})
     env.log_returns("e", {"a": 1, "b": 1}, **marks)
     with pytest.warns(ee.ExternalEnvWarning, match="agent 'b'.*without a last obs"):
         env.end_episode("e", {"a": [1]}, truncated=truncated)
-    assert lives(chunk()) == {"a": [(0, 1, 1, TRUNCATED)], "b": [(10, 1, 10, TRUNCATED)]}
+    assert lives(part()) == {"a": [(0, 1, 1, TRUNCATED)], "b": [(10, 1, 10, TRUNCATED)]}
 
 
 def test_logged_and_chosen_actions_side_by_side_are_one_env_step(served):
-    env, chunk = served(game())
+    env, part = served(game())
     for t in range(3):
         env.log_action("e", {"a": [t]}, {"a": 3}, action_logp={"a": -1})
         env.get_action("e", {"b": [t]})
     env.end_episode("e", {"a": [3], "b": [3]})
-    assert [(s.agent, s.choice.action, s.choice.logp, s.counts) for s in chunk().steps] == [
-        ("a", 3, -1, False),
-        ("b", 1, None, True),
-    ] * 3
+    assert [(s.agent, s.action, s.logp, s.env_step) for s in steps_of(part())] == [
+        *(("a", 3, -1, t) for t in range(3)),
+        *(("b", 1, -0.5, t) for t in range(3)),
+    ]
+    assert part().length == 3
 
 
 def test_an_abandoned_episode_keeps_the_last_step_of_an_agent_that_was_done(served):
-    env, chunk = served(game())
+    env, part = served(game())
     env.get_action("e", {"a": [0], "b": [10]})
     env.log_returns("e", {"a": 1, "b": 1}, None, {"a": True})
     env.close()
-    assert lives(chunk()) == {"a": [(0, 1, 0, TERMINATED)]}
-    assert (chunk().summary.length, chunk().summary.ending) == (1, TRUNCATED)
+    assert lives(part()) == {"a": [(0, 1, 0, TERMINATED)]}
+    assert (part().episode.length, part().episode.ending) == (1, TRUNCATED)
 
 
 def test_a_reward_before_an_agents_first_action_draws_a_warning_unless_it_is_zero(served):
@@ -153,13 +147,14 @@ BAD_CALLS = [
 def test_each_value_is_checked_against_its_own_agents_space(served, call, error, message):
     actions = {"a": spaces.Discrete(2), "b": NUMBER, "gone": spaces.Discrete(2)}
     observations = {"a": NUMBER, "b": spaces.Discrete(3), "gone": NUMBER}
-    env, chunk = served(ee.ExternalMultiAgentEnv(actions, observations))
+    env, part = served(ee.ExternalMultiAgentEnv(actions, observations))
+    env.log_action("e", {"gone": [0]}, {"gone": 0})
     env.log_returns("e", {}, None, {"gone": True})
     env.log_action("e", {"a": [0]}, {"a": 0})
     with pytest.raises(error, match=message):
         call(env)
     env.end_episode("e", {"a": [1]})
-    assert lives(chunk()) == {"a": [(0, 0, 1, TERMINATED)]}
+    assert lives(part()) == {"a": [(0, 0, 1, TERMINATED)], "gone": [(0, 0, 0, TERMINATED)]}
 
 
 def test_dict_spaces_with_the_same_keys_are_by_agent_unless_other_agents_are_named():
@@ -182,15 +177,15 @@ def test_agents_that_cannot_be_are_refused(actions, agents):
 
 
 def test_late_rewards_land_on_their_own_steps(served):
-    env, chunk = served(passive_env(reward_window=3))
+    env, part = served(passive_env(reward_window=3))
     for t in range(4):
         env.get_action("e", [t])
     for step in 0, 2, 1, np.int64(3), 0:
         env.log_returns("e", 10**step, {f"for {step}": True}, step=step)
     env.end_episode("e", [4])
-    assert [step.reward for step in chunk().steps] == [2, 10, 100, 1000]
-    assert [list(step.info) for step in chunk().steps] == [[f"for {n}"] for n in range(4)]
-    assert chunk().summary.total_reward == 1112
+    assert [step.reward for step in steps_of(part())] == [2, 10, 100, 1000]
+    assert [list(step.info) for step in steps_of(part())] == [[f"for {n}"] for n in range(4)]
+    assert part().episode.total_reward == 1112
     with pytest.raises(ee.EpisodeEnded, match="reward_window"):
         env.log_returns("e", 1, step=3)
 
@@ -205,37 +200,39 @@ def test_late_rewards_land_on_their_own_steps(served):
     ],
 )
 def test_a_reward_that_cannot_reach_its_step_goes_to_no_other(served, window, step, error, message):
-    env, chunk = served(passive_env(reward_window=window))
+    env, part = served(passive_env(reward_window=window))
     for t in range(4):
         env.log_action("e", [t], 0)
     with pytest.raises(error, match=message):
         env.log_returns("e", 1, step=step)
     env.end_episode("e", [4])
-    assert [step.reward for step in chunk().steps] == [0] * 4
+    assert [step.reward for step in steps_of(part())] == [0] * 4
 
 
 def test_late_rewards_count_each_agents_own_actions(served):
-    env, chunk = served(game(reward_window=5))
+    env, part = served(game(reward_window=5))
     for t, agent in enumerate("abab"):
         env.get_action("e", {agent: [t]})
     env.log_returns("e", {"a": 1, "b": 2}, step=0)
     with pytest.raises(ee.InvalidReward, match=r"agent 'c'.*have been 0 actions"):
         env.log_returns("e", {"a": 1, "c": 2}, step=0)
     env.close()
-    assert lives(chunk()) == {"a": [(0, 1, 2, TRUNCATED)], "b": [(1, 2, 3, TRUNCATED)]}
+    assert lives(part()) == {"a": [(0, 1, 2, TRUNCATED)], "b": [(1, 2, 3, TRUNCATED)]}
 
 
-def test_a_step_knows_its_env_step_and_whether_it_was_amended(served):
-    env, chunk = served(game(reward_window=2))
+def test_a_step_knows_its_env_step_when_agents_take_turns(served):
+    env, part = served(game(reward_window=2))
     for t, agent in enumerate("abaa"):
         env.get_action("e", {agent: [t]})
         env.log_returns("e", {agent: 1})
     env.log_returns("e", {"a": 1}, step=1)
     env.end_episode("e", {"a": [4], "b": [4]})
-    assert {
-        agent: [(step.env_t, step.is_amended) for step in steps]
-        for agent, steps in chunk().by_agent().items()
-    } == {"a": [(0, False), (2, True), (3, False)], "b": [(1, False)]}
+    assert sorted((s.env_step, s.agent, s.reward) for s in steps_of(part())) == [
+        (0, "a", 1),
+        (1, "b", 1),
+        (2, "a", 2),
+        (3, "a", 1),
+    ]
 
 
 def test_agents_who_timed_out_together_still_make_one_env_step(served):
@@ -247,5 +244,36 @@ def test_agents_who_timed_out_together_still_make_one_env_step(served):
         env.get_action("late", both)
     env.log_returns("late", {"a": 1, "b": 2}, step=0)
     env.end_episode("late", both)
-    _, chunk = served(env)
-    assert [(step.reward, step.counts) for step in chunk().steps] == [(1, False), (2, True)]
+    _, part = served(env)
+    assert [(step.reward, step.env_step) for step in steps_of(part())] == [(1, 0), (2, 0)]
+    assert part().length == 1
+
+
+def test_a_logged_action_of_a_finished_agent_is_left_out_with_a_warning(served):
+    env, part = served(game())
+    env.log_action("e", {"a": [0], "b": [10]}, {"a": 0, "b": 0})
+    env.log_returns("e", {"a": 1}, None, {"a": True})
+    with pytest.warns(ee.ExternalEnvWarning, match=r"^log_action.*agent 'a'.*marked as done"):
+        env.log_action("e", {"a": [1], "b": [11]}, {"a": 0, "b": 0})
+    env.end_episode("e", {"b": [12]})
+    assert {agent: len(life) for agent, life in lives(part()).items()} == {"a": 1, "b": 2}
+
+
+def test_an_agent_that_wins_before_it_has_acted_leaves_no_step_and_the_episode_goes_on(served):
+    env, part = served(game())
+    env.get_action("e", {"small blind": [0]})
+    with pytest.warns(ee.ExternalEnvWarning, match="agent 'big blind'.*no action yet"):
+        env.log_returns("e", {"small blind": -1, "big blind": 1}, None, {"__all__": True})
+    env.end_episode("e", {"small blind": [1], "big blind": [1]})
+    assert lives(part()) == {"small blind": [(0, -1, 1, TERMINATED)]}
+
+
+def test_an_endless_episode_forgets_the_agents_that_finished_long_ago():
+    env = game()
+    env.start_episode("e")
+    for agent in range(REMEMBERED_AGENTS + 5):
+        env.log_action("e", {agent: [0]}, {agent: 0})
+        env.log_returns("e", {}, None, {agent: True})
+    episode = collector_of(env).episodes.open["e"]
+    assert list(episode.finished) == list(range(4, REMEMBERED_AGENTS + 4))
+    assert episode.unseen == set(episode.finished)

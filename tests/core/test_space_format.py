@@ -6,8 +6,8 @@ from gymnasium import spaces
 from hypothesis import given
 
 from external_env import ConfigurationError
-from external_env.core.space_format import from_json, to_json
-from external_env.core.spaces import Spaces
+from external_env._core.space_format import from_json, to_json
+from external_env._core.spaces import Spaces
 from external_env.testing import strategies
 
 BIT = {"type": "Discrete", "n": 2}

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from external_env import PolicyClient, PolicyServer, ServingFinished
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import Rig
-from tests.helpers import NUMBER, PATIENCE_S
+from tests.helpers import LONG_WAIT_S, NUMBER
 
 
 class Served:
@@ -31,7 +31,7 @@ class Served:
         return self._cleanup.enter_context(client)
 
     def http(self, path, body=None, method="POST", **headers):
-        with closing(HTTPConnection("127.0.0.1", self.server.port, timeout=PATIENCE_S)) as link:
+        with closing(HTTPConnection("127.0.0.1", self.server.port, timeout=LONG_WAIT_S)) as link:
             data = body if isinstance(body, bytes | None) else json.dumps(body)
             link.request(method, path, data, {k.replace("_", "-"): v for k, v in headers.items()})
             response = link.getresponse()
@@ -41,7 +41,7 @@ class Served:
     def steps(self):
         """Closes the server, and returns all that the learner got."""
         self.server.close()
-        self._trainer.join(PATIENCE_S)
+        self._trainer.join(LONG_WAIT_S)
         return [step for batch in self.batches for step in batch]
 
     def _sample(self):

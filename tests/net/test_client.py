@@ -18,12 +18,13 @@ from hypothesis import strategies as st
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 
 import external_env as ee
-from external_env.core import space_format
-from external_env.core.spaces import Spaces
+from external_env._core import space_format
+from external_env._core.spaces import Spaces
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import _rig, check_adapter, strategies
 from serving_adapters import MultiServing, PartOffPolicyServing
-from tests.helpers import NUMBER, PATIENCE_S, play, transitions, wait_until_queued
+from tests.helpers import LONG_WAIT_S, NUMBER, play, transitions, wait_until_queued
+from tests.networks import Doubles
 
 ROOT = Path(__file__).parents[2]
 CALLS = ["start_episode", "get_action", "get_actions", "log_action", "log_returns", "end_episode"]
@@ -86,10 +87,10 @@ def test_every_space_crosses_the_wire(serve, space, data):
         np.testing.assert_equal(step.observation, value)
 
 
-def test_many_agents_with_their_own_spaces(serve):
+def test_many_agents_with_their_own_spaces(serve, mode):
     actions, observations = {"a": spaces.Discrete(2), 7: NUMBER}, {"a": NUMBER, 7: NUMBER}
     served = serve(actions, observations, reward_window=1)
-    client = served.client()
+    client = served.client(mode)
     assert client.action_space == actions
     assert client.get_action(client.start_episode("e"), {"a": [0], 7: [10]}).keys() == {"a", 7}
     client.log_returns("e", {"a": 1, 7: 2}, {7: {"x": np.arange(2)}}, {7: True})
@@ -100,8 +101,6 @@ def test_many_agents_with_their_own_spaces(serve):
     assert transitions(steps) == [(0, 5, 1), (1, 0, 2), (10, 2, 11)]
     assert [(s.agent, s.terminated, s.truncated) for s in steps[1:]] == [("a", 0, 1), (7, 1, 0)]
     assert (steps[1].behavior_logp, steps[2].info) == (-1, {"x": [0, 1]})
-    with pytest.raises(ee.CannotExport, match="one agent"):
-        serve(actions, observations).client("local").start_episode()
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,7 @@ def test_closing_either_end_wakes_a_waiting_call(serve, in_thread, closed):
     waiting = in_thread(client.get_action, client.start_episode(), [0])
     wait_until_queued(served.server, 1)
     (client if closed == "client" else served.server).close()
-    assert type(waiting.exception(PATIENCE_S)) is ee.EnvClosed
+    assert type(waiting.exception(LONG_WAIT_S)) is ee.EnvClosed
 
 
 def test_the_asyncio_twin_plays_episodes_side_by_side(serve, mode):
@@ -213,7 +212,7 @@ def test_a_local_client_follows_the_weights_and_each_step_carries_its_version(se
     client, runner = served.client("local", update_interval=None), served.rig.runner
 
     def prefer(action, version):
-        with runner._bridge.changing_weights, torch.no_grad():
+        with runner._exporter.changing_weights, torch.no_grad():
             *_, bias = runner.module.pi.parameters()
             bias.copy_(100 * torch.eye(4)[action])
             runner._weights_seq_no = version
@@ -238,9 +237,12 @@ def test_a_local_client_follows_the_weights_and_each_step_carries_its_version(se
 @pytest.mark.parametrize(
     ("rig", "reason"),
     [
-        ({"configure": lambda c: c.rl_module(model_config={"use_lstm": True})}, "it is recurrent"),
-        ({"policy": "random"}, "its module chooses actions by itself"),
-        ({"policy": "random", "stack": "old"}, "it is on RLlib's old API stack"),
+        (
+            {"configure": lambda c: c.env_runners(env_to_module_connector=lambda *_: Doubles())},
+            "it has the connector Doubles",
+        ),
+        ({"policy": "random"}, "its actions do not come from one of RLlib's own distributions"),
+        ({"policy": "random", "stack": "old"}, "it is not one of the built-in torch policies"),
     ],
 )
 def test_a_policy_that_cannot_be_exported_is_refused(serve, rig, reason):

@@ -14,11 +14,12 @@ from gymnasium import spaces
 import external_env as ee
 from mock_envs import CountingEnv, Ledger
 from tests.helpers import (
+    LONG_WAIT_S,
     NUMBER,
-    PATIENCE_S,
-    broker_of,
+    collector_of,
     passive_env,
     play,
+    policy_of,
     serving_threads,
     transitions,
     wait_until,
@@ -75,8 +76,8 @@ def test_a_vanished_clients_episodes_end_as_truncated_but_a_quiet_ones_do_not(se
         client.start_episode("e")
         client.get_action("e", [first])
         client.get_action("e", [first + 1])
-    vanishing._link.close()
-    wait_until(lambda: len(broker_of(served.server).open_episodes) == 1)
+    vanishing._external_env.pool.close()
+    wait_until(lambda: len(collector_of(served.server).episodes.open) == 1)
     quiet.end_episode("e", [2])
     steps = served.steps()
     assert transitions(steps) == [(10, 0, 11), (0, 0, 1), (1, 0, 2)]
@@ -102,7 +103,7 @@ def test_a_new_server_takes_the_port_and_tells_a_client_that_its_episode_is_gone
 
 
 def test_64_clients_connect_at_once_and_share_forward_passes(serve):
-    served, start = serve(samples=False), threading.Barrier(64)
+    served, start, sizes = serve(samples=False), threading.Barrier(64), []
 
     def join(n):
         client = served.client(retry_timeout_s=0)
@@ -111,11 +112,14 @@ def test_64_clients_connect_at_once_and_share_forward_passes(serve):
 
     with ThreadPoolExecutor(64) as pool:
         playing = pool.map(join, range(64))
-        wait_until(lambda: broker_of(served.server).backlog == 64)
-        assert len(broker_of(served.server).peek(None)) == 64
+        wait_until(lambda: collector_of(served.server).backlog == 64)
+        policy = policy_of(served.rig.runner)
+        compute = policy.compute_actions
+        policy.compute_actions = lambda asked: sizes.append(len(asked)) or compute(asked)
         served._trainer.start()
         list(playing)
     assert sorted(transitions(served.steps())) == [(n, n, n + 1) for n in range(64)]
+    assert sizes == [64]
 
 
 @pytest.mark.slow
@@ -152,11 +156,11 @@ def test_it_answers_while_the_learner_trains_but_only_so_far_ahead(
     looping = in_thread(loop)
     for batches in 1, 2:
         rig.sample()
-        wait_until(lambda: not any("ahead" in thread.name for thread in serving_threads()))
-        wait_until(lambda: broker_of(env).backlog == 1)
+        wait_until(lambda: not any("background" in thread.name for thread in serving_threads()))
+        wait_until(lambda: collector_of(env).backlog == 1)
         assert len(answered) == 10 * (batches + 2) + 1
     env.close()
-    assert type(looping.exception(PATIENCE_S)) is ee.EnvClosed
+    assert type(looping.exception(LONG_WAIT_S)) is ee.EnvClosed
     caller.close()
 
 
@@ -171,11 +175,11 @@ def test_a_client_that_outruns_the_learner_is_slowed(serve, in_thread, mode):
         client.end_episode(episode, [300])
 
     logging = in_thread(loop)
-    wait_until(lambda: broker_of(served.server).backlog == 5)
+    wait_until(lambda: collector_of(served.server).backlog == 5)
     assert served.http("/healthz", None, "GET")[0] == 200
-    assert (broker_of(served.server).backlog, logging.done()) == (5, False)
+    assert (collector_of(served.server).backlog, logging.done()) == (5, False)
     served._trainer.start()
-    logging.result(PATIENCE_S)
+    logging.result(LONG_WAIT_S)
     assert transitions(served.steps()) == [(t, 0, t + 1) for t in range(300)]
 
 
@@ -191,7 +195,7 @@ def test_100000_calls_take_one_connection_and_no_more_threads_or_memory(serve):
                 for _ in range(9):
                     client.log_returns(episode, 1.0)
             client.end_episode(episode, [0])
-        wait_until(lambda: not broker_of(served.server).backlog)
+        wait_until(lambda: not collector_of(served.server).backlog)
         served.batches.clear()
         gc.collect()
         sizes.append((sys.getallocatedblocks(), threading.active_count()))

@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import external_env as ee
-from external_env.net import protocol
-from tests.helpers import NUMBER, PATIENCE_S, play, transitions
+from external_env.net._wire import protocol
+from tests.helpers import LONG_WAIT_S, NUMBER, play, transitions
 
 
 def start(served, **headers):
@@ -108,7 +108,7 @@ def test_no_file_is_served_and_no_pickle_is_read(serve, tmp_path):
 
 def binary(served, *messages, hello=True):
     """Returns each reply until the server hangs up."""
-    with socket.create_connection(("127.0.0.1", served.server.port), PATIENCE_S) as sock:
+    with socket.create_connection(("127.0.0.1", served.server.port), LONG_WAIT_S) as sock:
         opening = protocol.MAGIC + (protocol.frame(protocol.Hello("raw")) if hello else b"")
         sock.sendall(opening + b"".join(messages))
         sock.shutdown(socket.SHUT_WR)

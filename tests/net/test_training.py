@@ -15,9 +15,9 @@ import pytest
 
 from external_env import EnvClosed, PolicyClient, PolicyServer, ServingFinished
 from external_env.rllib import recipe
-from external_env.rllib._bridge import Progress
+from external_env.rllib._sampling import Progress
 from external_env.rllib._training import Goal, iterations, server_addresses, stop_serving
-from tests.helpers import PATIENCE_S, assert_one_line, wait_until
+from tests.helpers import LONG_WAIT_S, assert_one_line, wait_until
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -104,7 +104,7 @@ def test_remote_runners_share_clients_that_know_one_address(
     is_busy = ["get_action" in read(f"{address}/metrics") for address in addresses]
     assert (len(set(addresses)), sum(is_busy)) == (runners, clients)
     algo.stop()
-    assert all(isinstance(each.exception(PATIENCE_S), EnvClosed | OSError) for each in loops)
+    assert all(isinstance(each.exception(LONG_WAIT_S), EnvClosed | OSError) for each in loops)
 
 
 def read(url):

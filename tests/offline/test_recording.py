@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from ray.rllib.algorithms.bc import BCConfig
 
 import external_env as ee
-from external_env.env import desk_of
+from external_env.env import state_of
 from external_env.offline import estimate_value, record_only
 from external_env.rllib import recipe
 from external_env.testing import Rig, strategies
@@ -57,7 +57,7 @@ def test_pandas_reads_who_chose_what_with_which_weights(make_rig, tmp_path):
 
 def assert_replay_gives_the_same_steps(make):
     def essence(step):
-        space = desk_of(rig.env).spaces.pairs[step.agent].action
+        space = state_of(rig.env).spaces.pairs[step.agent].action
         is_nested = isinstance(step.observation, dict)
         place = step.observation["position"] if is_nested else step.observation
         rest = step.observation, as_executed(space, step.action), step.reward, step.next_observation

@@ -13,7 +13,7 @@ from external_env.testing import Rig, check_serving_env
 from mock_envs import CountingAgentsEnv, Life, MockEnv
 from serving_adapters import MultiAgentServing, SimpleServing
 from tests import games
-from tests.helpers import NUMBER, creator
+from tests.helpers import NUMBER, creator, policy_of
 
 LIVES = {"a": Life(), "b": Life(1, 4, num_actions=2), "c": Life(2, 3, truncated=True)}
 
@@ -79,7 +79,7 @@ def test_agents_may_come_and_go_for_ever(build_algo, api_stack):
     algo = build_algo(config.training(train_batch_size=40, minibatch_size=20, num_epochs=1))
     for _ in range(2):
         algo.train()
-    (live,) = algo.env_runner._bridge._live.values()
+    (live,) = policy_of(algo.env_runner)._live.values()
     assert len(live.tracks) <= 4
 
 

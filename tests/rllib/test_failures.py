@@ -18,13 +18,14 @@ from mock_envs import (
 )
 from serving_adapters import SimpleServing
 from tests.helpers import (
-    PATIENCE_S,
+    LONG_WAIT_S,
     Script,
     all_steps,
-    broker_of,
+    collector_of,
     passive_env,
     play,
     serving_threads,
+    set_clock,
     transitions,
     wait_until,
     wait_until_queued,
@@ -175,10 +176,10 @@ def test_when_the_loop_returns_the_rest_is_handed_over(make_rig, mode):
 def test_close_wakes_the_trainer(make_rig, in_thread):
     rig = make_rig(passive_env())
     sampling = in_thread(rig.sample)
-    wait_until(lambda: broker_of(rig.env)._has_work._waiters)
+    wait_until(lambda: collector_of(rig.env)._has_work._waiters)
     assert serving_threads() == []
     rig.env.close()
-    assert type(sampling.exception(PATIENCE_S)) is ee.ServingFinished
+    assert type(sampling.exception(LONG_WAIT_S)) is ee.ServingFinished
 
 
 def test_stop_ends_the_loop(make_rig):
@@ -208,7 +209,7 @@ def test_the_loop_may_close_its_own_env(make_rig):
 
 
 def test_close_warns_of_a_loop_that_does_not_end(make_rig, monkeypatch):
-    monkeypatch.setattr("external_env.env._CLOSE_PATIENCE_S", 0.01)
+    monkeypatch.setattr("external_env.env._CLOSE_TIMEOUT_S", 0.01)
     release = threading.Event()
     rig = make_rig(Script(lambda env: (play(env, [1]), release.wait())), fragment_length=1)
     rig.sample()
@@ -232,8 +233,8 @@ def test_after_a_time_out_the_episode_is_as_before(
     def time_out_and_go_on(observation=99):
         if observation == 99:
             env.log_returns(episode, 2, {"b": 2})
-            broker_of(env).time_out(broker_of(env)._queue[-1])  # As the caller's timer would.
-            assert type(asking.exception(PATIENCE_S)) is ee.ActionTimeout
+            collector_of(env).time_out(collector_of(env)._queue[-1])  # As the caller's timer would.
+            assert type(asking.exception(LONG_WAIT_S)) is ee.ActionTimeout
             env.log_returns(episode, 4)
             env.log_action(episode, [1], 3)
             env.end_episode(episode, [2])
@@ -257,18 +258,18 @@ def test_a_slow_policy_does_not_hold_the_caller_past_its_time_out(
     release.set()
     env.log_action(episode, [0], 2)
     env.end_episode(episode, [1])
-    assert transitions(sampling.result(PATIENCE_S)) == [(0, 0, 1)]
+    assert transitions(sampling.result(LONG_WAIT_S)) == [(0, 0, 1)]
 
 
 def test_an_abandoned_episode_is_truncated_while_the_trainer_waits(make_rig):
     env = passive_env(episode_timeout_s=0.05)
-    broker_of(env).clock = lambda: 0.0  # However slowly these calls run, none comes too late.
+    set_clock(env, lambda: 0.0)  # However slowly these calls run, none comes too late.
     episode = env.start_episode()
     for t in range(3):
         env.log_action(episode, [t], 0)
         env.log_returns(episode, 1)
     times = iter([0.0] * 5)
-    broker_of(env).clock = lambda: next(times, 1.0)
+    set_clock(env, lambda: next(times, 1.0))
     steps = make_rig(env, batch_mode="complete_episodes", fragment_length=1).sample()
     assert transitions(steps) == [(0, 1, 1), (1, 1, 2)]
     assert [(step.terminated, step.truncated) for step in steps] == [(False, False), (False, True)]

@@ -9,12 +9,14 @@ import pytest
 from external_env import TooManyEpisodes
 from mock_envs import MockPolicy, MockRLModule
 from tests.helpers import (
-    PATIENCE_S,
+    LONG_WAIT_S,
     Script,
     all_steps,
-    broker_of,
+    collector_of,
     passive_env,
     play,
+    policy_of,
+    set_clock,
     transitions,
     wait_until_queued,
     wait_until_slowed,
@@ -106,7 +108,7 @@ def test_thousands_of_open_episodes_and_waiting_threads_share_forward_passes(
     wait_until_queued(env, 2)
     rig = make_rig(env, policy=Module if api_stack == "new" else Policy, fragment_length=2003)
     stored = {step.observation.item(): step.action for step in rig.sample()}
-    assert stored == rounds[0].result(PATIENCE_S) | rounds[1].result(PATIENCE_S)
+    assert stored == rounds[0].result(LONG_WAIT_S) | rounds[1].result(LONG_WAIT_S)
     assert sizes == [2003]
 
 
@@ -186,9 +188,9 @@ def test_abandoned_episodes_are_forgotten(make_rig):
         play(env, [1, 1])
 
     env = Script(loop, episode_timeout_s=60)
-    broker_of(env).clock = lambda: now[0]
+    set_clock(env, lambda: now[0])
     rig = make_rig(env, batch_mode="complete_episodes", fragment_length=502)
     endings = Counter((step.terminated, step.truncated) for step in rig.sample())
     assert endings == {(False, True): 500, (False, False): 1, (True, False): 1}
-    assert rig.runner._bridge._live == {}
-    assert len(broker_of(env)._episodes._open) <= 1
+    assert policy_of(rig.runner)._live == {}
+    assert len(collector_of(env).episodes.open) <= 1

@@ -9,8 +9,9 @@ import pytest
 from gymnasium import spaces
 
 from external_env import ExternalEnvWarning, InvalidObservation, InvalidReward, UnknownEpisode
+from external_env._core.layout import Layout
+from external_env._inference.action_scale import ActionScale
 from external_env.rllib import recipe
-from external_env.rllib._action_scale import ActionScale
 from external_env.testing._rig import Rig, sampled_steps
 from mock_envs import MockEnv
 from serving_adapters import PartOffPolicyServing, SimpleServing
@@ -216,8 +217,9 @@ def test_logged_and_chosen_actions_share_one_scale(make_rig, normalize, stored):
     ids=str,
 )
 def test_a_logged_action_is_put_on_the_policys_scale(space, action, stored):
-    on_scale = ActionScale(space, normalize=True).to_policy(np.array(action, space.dtype))
-    np.testing.assert_array_equal(on_scale, stored)
+    layout = Layout(space, "action")
+    (on_scale,) = ActionScale(layout, normalize=True).to_policy(layout.batch(action))
+    np.testing.assert_array_equal(on_scale, [stored])
 
 
 def test_an_observation_out_of_bounds_passes_the_old_stacks_preprocessors():

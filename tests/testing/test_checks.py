@@ -8,7 +8,8 @@ import pytest
 from gymnasium import spaces
 
 from external_env import ConfigurationError, ExternalEnv
-from external_env.rllib import _bridge
+from external_env._core.batching import BatchSize, Unit
+from external_env.rllib import _actions, _sampling
 from external_env.testing import (
     ConformanceError,
     Status,
@@ -223,16 +224,14 @@ def test_an_env_that_was_built_beforehand_is_refused():
 
 
 def test_a_runner_that_spoils_the_data_is_caught_too(monkeypatch):
-    monkeypatch.setattr(_bridge.Bridge, "_in_place_of", lambda self, sampled, *_: sampled)
+    monkeypatch.setattr(_actions, "in_place_of", lambda sampled, *_: sampled)
     report = check_adapter(loops.Logs, stacks=["old"], timeout_s=60)
     assert rules_with(report, Status.FAILED) == ["logged-actions-kept"]
     assert "Not your loop" in report.failures[0].cause
 
 
 def test_a_runner_that_miscounts_is_caught_too(monkeypatch):
-    monkeypatch.setattr(
-        _bridge.Bridge, "default_quota", lambda self: _bridge.Quota(40, _bridge.Unit.STEPS)
-    )
+    monkeypatch.setattr(_sampling.Sampling, "default_size", lambda self: BatchSize(40, Unit.STEPS))
     report = check_adapter(loops.Loop, stacks=["old"], timeout_s=60)
     assert rules_with(report, Status.FAILED) == ["episodes-fill"]
 
@@ -271,7 +270,7 @@ def test_a_loop_that_never_calls_in_is_stopped(monkeypatch):
                 self.env.reset()
                 self.env.step(0)
 
-    monkeypatch.setattr("external_env.env._CLOSE_PATIENCE_S", 0.01)
+    monkeypatch.setattr("external_env.env._CLOSE_TIMEOUT_S", 0.01)
     report = check_adapter(Deaf, timeout_s=2)
     assert rules_with(report, Status.FAILED) == ["fragments-fill", "clean-shutdown"]
     wait_until(lambda: not serving_threads())

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from external_env.core.values import brief
+from external_env._core.messages import brief
 from external_env.gate.results import Status
 
 

@@ -6,7 +6,6 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
-from ray.rllib.execution.train_ops import train_one_step
 from ray.rllib.policy.sample_batch import concat_samples
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
@@ -19,7 +18,6 @@ from ray.rllib.utils.metrics import (
 from external_env.errors import ConfigurationError
 from external_env.rllib import _compat
 from external_env.rllib.pg.learner import PGCatalog, PGTorchLearner, PGTorchRLModule
-from external_env.rllib.pg.policy import PGTorchPolicy
 
 
 class PGConfig(AlgorithmConfig):
@@ -73,6 +71,8 @@ class PG(Algorithm):
     @classmethod
     def get_default_policy_class(cls, config: AlgorithmConfig) -> type:
         if config["framework"] == "torch":
+            from external_env.rllib.pg.policy import PGTorchPolicy
+
             return PGTorchPolicy
         from external_env.rllib.pg.tf_policy import PGTF2Policy  # TensorFlow is an extra.
 
@@ -105,6 +105,8 @@ class PG(Algorithm):
         )
 
     def _train_policy(self) -> dict[str, Any]:
+        from ray.rllib.execution.train_ops import train_one_step
+
         batch = self._sample_batch()
         if not batch:
             return {}

@@ -1,0 +1,41 @@
+"""The parts that error messages and warnings are made of."""
+
+from collections.abc import Hashable
+from typing import TypeVar
+
+from external_env.errors import ExternalEnvError
+
+_Error = TypeVar("_Error", bound=ExternalEnvError)
+
+
+def brief(value: object) -> str:
+    """Returns a ``repr`` that fits on part of one line."""
+    text = repr(value)
+    if not isinstance(value, str):
+        text = " ".join(text.split())
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def describe(error: BaseException) -> str:
+    """Returns a cause in words, because logs and other processes do not see ``__cause__``."""
+    return f"{type(error).__name__}: {error}"
+
+
+def where(call: str, episode_id: Hashable, agent: Hashable = None) -> str:
+    """Returns how every message about a call begins, such as ``get_action(episode 'a')``."""
+    of_agent = "" if agent is None else f", agent {brief(agent)}"
+    return f"{call}(episode {brief(episode_id)}{of_agent})"
+
+
+def call_error(
+    kind: type[_Error], call: str, episode_id: Hashable, text: str, agent: Hashable = None
+) -> _Error:
+    """Returns an error that names the call, and carries the episode's id as data too."""
+    error = kind(f"{where(call, episode_id, agent)}: {text}")
+    error.episode_id = episode_id
+    return error
+
+
+def unchanged(problem: object, remedy: str) -> str:
+    """Returns the text of a refusal that has left the episode as it was."""
+    return f"{problem}. The episode is unchanged; {remedy}."

@@ -1,0 +1,51 @@
+"""What the core needs of a policy, and of a recorder."""
+
+import abc
+from collections.abc import Sequence
+from typing import Protocol
+
+from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput
+
+
+class Policy(abc.ABC):
+    """Chooses actions. Only one thread uses it at a time, and never under the collector's lock.
+
+    A stateless policy may run on any thread. A stateful one runs on the sampling thread, gets an
+    event for every observation, and is later told whether that event has happened.
+    """
+
+    is_stateful = False
+
+    @abc.abstractmethod
+    def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
+        """Runs one forward pass, and returns an output for each entry."""
+
+    def observe(self, events: Sequence[Event]) -> None:
+        """Sees logged actions and last observations. It may set each event's ``extras``."""
+
+    def commit(self, events: Sequence[Event], ended: EpisodeState | None) -> None:
+        """Hears that these events have happened, and with them perhaps an episode's end."""
+
+    def rollback(self, events: Sequence[Event]) -> None:
+        """Hears that these events have not happened, however far it got with them."""
+
+    def forget(self, episode: EpisodeState) -> None:
+        """Drops all that it holds of an episode, of which it will hear no more."""
+
+
+class Recorder(Protocol):
+    """Writes every step, whether or not anything samples the env."""
+
+    steps_per_file: int
+
+    def check(self) -> None:
+        """Raises to refuse a call, while steps cannot be written."""
+
+    def wake(self) -> None:
+        """Hears that a file's worth of steps is waiting. It must not block."""
+
+    def flush(self) -> None:
+        """Writes the steps that are waiting now."""
+
+    def close(self) -> None:
+        """Writes what is left."""

@@ -1,0 +1,1 @@
+"""The inside of a ``PolicyServer``. All of it runs on one event loop."""

@@ -1,0 +1,1 @@
+"""Sampling on RLlib's new API stack, whose networks are ``RLModule`` objects."""

@@ -1,0 +1,1 @@
+"""Sampling on RLlib's old API stack. Nothing imports it until that stack is asked for."""

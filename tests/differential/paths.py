@@ -49,12 +49,17 @@ def build_runner(config, env):
 
 
 def set_weights(runner, seed, version):
-    """The weights depend on their shapes and the two numbers alone."""
-    rng = np.random.default_rng([seed, version])
+    """The weights depend on their shapes and the two numbers alone.
+
+    Two versions differ by about as much as a large update. A server would not believe a client
+    whose probabilities came from unrelated weights.
+    """
+    common, own = np.random.default_rng(seed), np.random.default_rng([seed, version])
 
     def drawn(old):
-        is_trained = np.ndim(old) and np.size(old) > 1
-        return rng.uniform(-0.4, 0.4, np.shape(old)).astype(np.float32) if is_trained else old * 0
+        shape = np.shape(old)
+        weights = common.uniform(-0.4, 0.4, shape) + own.uniform(-0.05, 0.05, shape)
+        return weights.astype(np.float32) if shape and np.size(old) > 1 else old * 0
 
     if hasattr(runner, "policy_map"):
         runner.set_weights(tree.map_structure(drawn, runner.get_weights()))

@@ -128,7 +128,9 @@ def assert_agree(scenario, path, outcome, first):
         # A server sees a local client's logged steps later, when it has other weights.
         is_scored_later = is_local and step.logged and (reward in earlier or scenario.is_recurrent)
         if reward in first.distributions and not is_scored_later:
-            assert_close(outcome.distributions[reward], first.distributions[reward], "distribution")
+            assert_close(
+                outcome.distributions[reward], first.distributions[reward], f"inputs on {path}"
+            )
 
 
 class Replay(gym.Env):

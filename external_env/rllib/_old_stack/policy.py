@@ -294,7 +294,9 @@ def _rescored(
     action: Any,
 ) -> dict[str, Any]:
     """Replaces the probability of the discarded sample with that of the logged action."""
-    if not extras.keys() & {SampleBatch.ACTION_LOGP, SampleBatch.ACTION_PROB}:
+    has_probability = extras.keys() & {SampleBatch.ACTION_LOGP, SampleBatch.ACTION_PROB}
+    # APPO stores the distribution alone, and a local client sends the one that it drew from.
+    if not (has_probability or logged.extras):
         return extras
     exists = scale.exists(logged.actions)[0]
     logp = _logp(policy, track.observed.sample_batch, action) if exists else -math.inf

@@ -1,5 +1,6 @@
 """Finds a serving env by name, ours or a user's, and builds it."""
 
+import copy
 import importlib
 import inspect
 import json
@@ -15,13 +16,14 @@ from typing import Any
 import gymnasium as gym
 
 from external_env._core import space_format
+from external_env._core.messages import nearest
 from external_env.env import is_initialised, record
 from external_env.errors import ConfigurationError
 from external_env.multi_agent import ExternalMultiAgentEnv
 
 ENTRY_POINT_GROUP = "external_env.serving"
 
-_CONFIG_NAMES = {"config", "env_config", "context", "ctx"}
+_CONFIG_NAMES = {"config", "env_config", "cfg", "conf", "env_cfg", "context", "env_context", "ctx"}
 
 
 def load(name: str) -> Callable[..., Any]:
@@ -44,6 +46,17 @@ def load(name: str) -> Callable[..., Any]:
     if not callable(found):
         raise ConfigurationError(f"{name!r} is neither a class nor a function.")
     return found
+
+
+def parse_env_config(text: str) -> dict[str, Any]:
+    example = "such as '{\"rooms\": 4}'"
+    try:
+        config = json.loads(text)
+    except ValueError as error:
+        raise ConfigurationError(f"--env-config must be JSON, {example}: {error}") from error
+    if not isinstance(config, dict):
+        raise ConfigurationError(f"--env-config must be a JSON object, {example}.")
+    return config
 
 
 def wraps_an_env(factory: Callable[..., Any]) -> bool:
@@ -81,13 +94,60 @@ def build_adapter(
     return factory(env, **_seed_keyword(factory, seed))
 
 
-def build_alone(factory: Callable[..., Any], seed: int | None) -> Any:
-    config: list[dict[str, Any]] = [{}] if _first_required(factory) in _CONFIG_NAMES else []
-    return factory(*config, **_seed_keyword(factory, seed))
+def build_alone(
+    factory: Callable[..., Any], seed: int | None, env_config: Mapping[str, Any] | None = None
+) -> Any:
+    """Builds an env that has a simulator of its own.
+
+    The env config goes to a parameter that is named like one. Without such a parameter, its keys
+    are passed as keyword arguments.
+    """
+    parameters = inspect.signature(factory).parameters
+    keywords: dict[str, Any] = _seed_keyword(factory, seed)
+    name = next((name for name in parameters if name in _CONFIG_NAMES), None)
+    config = {} if env_config is None else copy.copy(env_config)
+    if name is None:
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        for key in () if takes_any else config.keys() - parameters.keys():
+            raise ConfigurationError(
+                f"The env config has the key {key!r}, but {getattr(factory, '__name__', factory)} "
+                f"has no such parameter, and none called config.{nearest(key, parameters)}"
+            )
+        return factory(**{**config, **keywords})
+    if parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY:
+        return factory(config, **keywords)
+    if config or parameters[name].default is inspect.Parameter.empty:
+        keywords[name] = config
+    return factory(**keywords)
 
 
-def _seed_keyword(factory: Callable[..., Any], seed: int | None) -> dict[str, int | None]:
-    return {"seed": seed} if "seed" in inspect.signature(factory).parameters else {}
+def build_for_runner(factory: Callable[..., Any], context: Any, seed: int | None) -> Any:
+    """Builds an env from RLlib's env config, as ``build_alone`` does wherever the names allow.
+
+    A first parameter of any other name gets the config by position, as is usual in RLlib.
+    """
+    parameters = inspect.signature(factory).parameters
+    first = next(iter(parameters.values()), None)
+    named = next((name for name in parameters if name in _CONFIG_NAMES), None)
+    keywords = {} if seed is None else _seed_keyword(factory, seed)
+    if first is None or named or first.name == "seed" or first.kind > first.VAR_POSITIONAL:
+        is_positional = first is not None and first.name == named
+    else:
+        is_for_keywords = bool(context) and context.keys() <= parameters.keys()
+        is_positional = first.default in (first.empty, None, {}) and not is_for_keywords
+    if is_positional:
+        return factory(context, **keywords)
+    if named:
+        return factory(**{named: context}, **keywords)
+    return build_alone(factory, context.get("seed") if seed is None else seed, context)
+
+
+def takes_seed(factory: Callable[..., Any]) -> bool:
+    return "seed" in inspect.signature(factory).parameters
+
+
+def _seed_keyword(factory: Callable[..., Any], seed: int | None) -> dict[str, Any]:
+    return {"seed": seed} if takes_seed(factory) else {}
 
 
 def _first_required(factory: Callable[..., Any]) -> str | None:

@@ -4,17 +4,24 @@ import numbers
 import os
 import threading
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn, SupportsFloat, TypeVar
 
 from gymnasium import Space
 
 from external_env._core.agents import table_for
+from external_env._core.batching import BatchRules, BatchSize, Unit
 from external_env._core.calls import callers_stack_level, validator_for
 from external_env._core.collector import Collector
+from external_env._core.layout import Batch
+from external_env._core.messages import brief
+from external_env._core.policy import FunctionPolicy
+from external_env._core.records import Observations
+from external_env._core.sampler import Sampler
 from external_env._core.spaces import Spaces
 from external_env._state import EnvState
-from external_env.errors import ConfigurationError, ExternalEnvWarning
+from external_env.errors import ConfigurationError, ExternalEnvWarning, PolicyFailed
 
 _Id = TypeVar("_Id", bound=Hashable)
 
@@ -190,6 +197,22 @@ def is_initialised(env: object) -> bool:
     return isinstance(env, ExternalEnv) and isinstance(vars(env).get("_external_env"), EnvState)
 
 
+def require_external_env(env: Any) -> ExternalEnv:
+    if isinstance(env, ExternalEnv):
+        if not is_initialised(env):
+            raise ConfigurationError(
+                f"{type(env).__name__}.__init__ must call "
+                "super().__init__(action_space, observation_space)."
+            )
+        return env
+    remedy = (
+        "It is built on RLlib's class: change the import to `from external_env import ...`."
+        if "ExternalEnv" in [cls.__name__ for cls in type(env).__mro__]
+        else "Wrap a gymnasium env in serving_adapters.SimpleServing, or use RLlib's own runner."
+    )
+    raise ConfigurationError(f"The env is {brief(env)}, not an external_env.ExternalEnv. {remedy}")
+
+
 def state_of(env: ExternalEnv) -> EnvState:
     return env._external_env
 
@@ -210,6 +233,15 @@ def start_loop(env: ExternalEnv) -> None:
     """Starts ``run()`` if it is overridden. The one runner that samples the env calls this."""
     has_loop = getattr(env.run, "__func__", None) is not ExternalEnv.run
     state_of(env).start(env.run if has_loop else None, type(env).__name__)
+
+
+def serve_with(env: ExternalEnv, choose: Callable[[Observations], Batch]) -> NoReturn:
+    """Starts the env's loop, and answers it without RLlib until it raises ``ServingFinished``."""
+    sampler = Sampler(state_of(env).collector, FunctionPolicy(choose), BatchRules(keeps=()))
+    start_loop(env)
+    while True:
+        with suppress(PolicyFailed):  # Its caller has the error too.
+            sampler.gather(BatchSize(1, Unit.STEPS))
 
 
 def close_for_runner(env: ExternalEnv) -> None:

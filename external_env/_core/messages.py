@@ -1,6 +1,7 @@
 """The parts that error messages and warnings are made of."""
 
-from collections.abc import Hashable
+import difflib
+from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
 from external_env.errors import ExternalEnvError
@@ -39,3 +40,10 @@ def call_error(
 def unchanged(problem: object, remedy: str) -> str:
     """Returns the text of a refusal that has left the episode as it was."""
     return f"{problem}. The episode is unchanged; {remedy}."
+
+
+def nearest(word: object, known: Iterable[object]) -> str:
+    """Returns a sentence that suggests the known name most like a misspelt one, or nothing."""
+    names = {str(name).lower(): name for name in known}
+    matches = difflib.get_close_matches(str(word).lower(), names, 1)
+    return f" Did you mean {names[matches[0]]!r}?" if matches else ""

@@ -1,9 +1,10 @@
 """What the core needs of a policy, and of a recorder."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from external_env._core.layout import Batch
 from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput
 
 
@@ -31,6 +32,16 @@ class Policy(abc.ABC):
 
     def forget(self, episode: EpisodeState) -> None:
         """Drops all that it holds of an episode, of which it will hear no more."""
+
+
+class FunctionPolicy(Policy):
+    """Gets its actions from a function, and knows no probabilities."""
+
+    def __init__(self, choose: Callable[[Observations], Batch]) -> None:
+        self._choose = choose
+
+    def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
+        return [PolicyOutput(self._choose(each), version=0) for each in observations]
 
 
 class Recorder(Protocol):

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,42 +11,114 @@ from external_env import _loading, testing
 from external_env.cli import _console
 from external_env.errors import ConfigurationError
 
+_VERDICTS, _SAMPLING = "Verdicts", "Sampling"
+
 
 def check(
     target: Annotated[
-        str,
+        str | None,
         typer.Argument(
             help="A serving env, or an adapter that takes a gymnasium env.",
             metavar="MODULE:ATTRIBUTE",
+            show_default=False,
         ),
-    ],
+    ] = None,
+    recording: Annotated[
+        Path | None,
+        typer.Option(help="Check the recording in this folder, instead of an env.", metavar="DIR"),
+    ] = None,
+    strict: Annotated[
+        bool,
+        typer.Option(
+            "--strict", help="Count suspect rules as failures.", rich_help_panel=_VERDICTS
+        ),
+    ] = False,
+    expect: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Accept a suspect rule, and say why. It may be repeated.",
+            metavar="RULE=REASON",
+            rich_help_panel=_VERDICTS,
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            help="How many steps the rules on the data get.",
+            show_default="3000, or more if episodes are long",
+            rich_help_panel=_SAMPLING,
+        ),
+    ] = None,
+    policy: Annotated[
+        str | None,
+        typer.Option(
+            help="A function from an observation to an action, to use in place of random actions.",
+            metavar="MODULE:FUNCTION",
+            rich_help_panel=_SAMPLING,
+        ),
+    ] = None,
+    env_config: Annotated[
+        str | None,
+        typer.Option(
+            help="The env config, as an object.", metavar="JSON", rich_help_panel=_SAMPLING
+        ),
+    ] = None,
     timeout: Annotated[
-        float, typer.Option(help="How long each of the four trials may sample.", metavar="SECONDS")
+        float,
+        typer.Option(
+            help="How long each run may take.", metavar="SECONDS", rich_help_panel=_SAMPLING
+        ),
     ] = 10.0,
     max_steps: Annotated[
         int | None,
         typer.Option(
-            help="An episode must end within this many steps.", show_default="5000", min=1
+            help="An episode must end within this many steps.",
+            show_default="5000",
+            min=1,
+            rich_help_panel=_SAMPLING,
         ),
     ] = None,
     endless: Annotated[
-        bool, typer.Option("--endless", help="The episodes are not meant to end.")
+        bool,
+        typer.Option(
+            "--endless", help="The episodes are not meant to end.", rich_help_panel=_SAMPLING
+        ),
     ] = False,
 ) -> None:
-    """Check a serving env against the conformance rules. Exits with 1 if one fails."""
+    """Check that a serving env or a recording gives correct data. Exits with 1 if a rule fails."""
+    if (target is None) == (recording is None):
+        raise ConfigurationError("Name an env as MODULE:ATTRIBUTE, or else pass --recording DIR.")
+    of_data = _given(steps=steps, expect=dict(_rule_and_reason(each) for each in expect or ()))
+    of_env = _given(policy=policy, env_config=env_config, max_steps=max_steps, endless=endless)
     with redirect_stdout(sys.stderr):  # Whatever the user's code prints is not the report.
-        factory = _loading.load(target)
-        is_adapter = _loading.wraps_an_env(factory)
-        if is_adapter and (endless or max_steps):
-            raise ConfigurationError(
-                f"{target!r} is an adapter, and gets short episodes from the check. "
-                "Leave out --endless and --max-steps."
-            )
-        _console.quiet_libraries()
-        if is_adapter:
+        if recording is not None:
+            _refuse(of_env, "A recording is read, not run")
+            report = testing.check_recording(recording, strict=strict, **of_data)
+        elif _loading.wraps_an_env(factory := _loading.load(str(target))):
+            _refuse(of_env | of_data, f"{target!r} is an adapter, and gets its envs from the check")
+            _console.quiet_libraries()
             report = testing.check_adapter(factory, timeout_s=timeout)
         else:
-            limit: dict[str, Any] = {} if max_steps is None else {"max_steps": max_steps}
-            report = testing.check_serving_env(factory, timeout_s=timeout, endless=endless, **limit)
+            of_env["policy"] = _loading.load(policy) if policy else None
+            of_env["env_config"] = _loading.parse_env_config(env_config or "{}")
+            _console.quiet_libraries()
+            report = testing.check_serving_env(
+                factory, timeout_s=timeout, strict=strict, **of_data, **of_env
+            )
     print(report)
     raise typer.Exit(0 if report.ok else 1)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value or type(value) is int}
+
+
+def _rule_and_reason(text: str) -> tuple[str, str]:
+    rule, _, reason = text.partition("=")
+    return rule.strip(), reason
+
+
+def _refuse(options: dict[str, Any], reason: str) -> None:
+    if options:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in options)
+        raise ConfigurationError(f"{reason}. Leave out {flags}.")

@@ -23,13 +23,19 @@ class Kind(str, enum.Enum):
     off_policy = "off-policy"
     part_off_policy = "part-off-policy"
     multi = "multi"
+    multi_agent = "multi-agent"
+    client = "client"
 
 
 def new(
     name: Annotated[Path, typer.Argument(help="The folder to create.", metavar="NAME")],
     kind: Annotated[
         Kind,
-        typer.Option(help="Who acts: the policy, a rule, both, or the policy in many episodes."),
+        typer.Option(
+            help="Who acts: the policy (simple), a rule (off-policy), both (part-off-policy), the "
+            "policy in many episodes at once (multi), several agents (multi-agent), or the policy "
+            "for a simulator in another process (client)."
+        ),
     ] = Kind.simple,
 ) -> None:
     """Write a project with a simulator, its serving env, a training script and tests."""

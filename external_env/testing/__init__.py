@@ -8,9 +8,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from external_env.testing._checks import check_adapter, check_serving_env
+    from external_env.testing._checks import check_adapter, check_recording, check_serving_env
     from external_env.testing._learning import assert_learns
-    from external_env.testing._report import ConformanceError, Report, Result, Status
+    from external_env.testing._report import (
+        ConformanceError,
+        Report,
+        Result,
+        Status,
+        SuspectWarning,
+    )
     from external_env.testing._rig import Rig, SampledStep
     from external_env.testing._suites import AdapterSuite, ServingEnvSuite
 
@@ -23,15 +29,17 @@ __all__ = [
     "SampledStep",
     "ServingEnvSuite",
     "Status",
+    "SuspectWarning",
     "assert_learns",
     "check_adapter",
+    "check_recording",
     "check_serving_env",
 ]
 
 _HOMES = {
-    "_checks": ("check_adapter", "check_serving_env"),
+    "_checks": ("check_adapter", "check_recording", "check_serving_env"),
     "_learning": ("assert_learns",),
-    "_report": ("ConformanceError", "Report", "Result", "Status"),
+    "_report": ("ConformanceError", "Report", "Result", "Status", "SuspectWarning"),
     "_rig": ("Rig", "SampledStep"),
     "_suites": ("AdapterSuite", "ServingEnvSuite"),
 }

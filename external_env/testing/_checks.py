@@ -1,53 +1,155 @@
-"""The two conformance checks."""
+"""The three checks: of a serving env, of an adapter, and of a recording."""
 
-import functools
+import inspect
 import itertools
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 
 from external_env import _loading
-from external_env.env import ExternalEnv
-from external_env.errors import ConfigurationError, ExternalEnvWarning
-from external_env.testing import _adapter_rules, _serving_rules
+from external_env.env import ExternalEnv, state_of
+from external_env.errors import ConfigurationError
+from external_env.testing._check_run import CheckRun
+from external_env.testing._driver import Chooser, Driver, RandomActions, following
 from external_env.testing._probe import Probes
-from external_env.testing._report import ADAPTER_RULES, SERVING_RULES, Report, Result, summarise
-from external_env.testing._trial import FRAGMENT_LENGTH, Trial, run_trial
+from external_env.testing._recorded import read_recording
+from external_env.testing._replay import Replays
+from external_env.testing._report import (
+    ADAPTER_RULES,
+    DATA_RULES,
+    SERVING_RULES,
+    Report,
+    Result,
+    passed,
+    require_reasons,
+    summarise,
+)
+from external_env.testing._reported import ReportedEpisode
+from external_env.testing._rules import adapter, data, endings, experiments, protocol, rewards
+from external_env.testing._steps import Steps, steps_by_spaces
 
 _MODES = ("truncate_episodes", "complete_episodes")
-_CALLS_PER_STEP = 3
 _ADAPTER_STEPS = 1000
+_DEFAULT_STEPS = 3000
+_MOST_STEPS = 100_000
+# Unless it is told a number of steps, a check goes on for longer until so many episodes have ended.
+_ENOUGH_EPISODES = 12
+_LONGER = 8
 
 
 def check_serving_env(
     make: Callable[..., ExternalEnv],
     *,
+    steps: int | None = None,
+    policy: Any = None,
+    env_config: Mapping[str, Any] | None = None,
+    expect: Mapping[str, str] | None = None,
+    strict: bool = False,
     stacks: Sequence[str] = ("new", "old"),
     timeout_s: float = 10.0,
     max_steps: int = 5000,
     endless: bool = False,
 ) -> Report:
-    """Judges a serving env with its own simulator, on real runners and a random policy.
+    """Checks that a serving env follows the protocol, and that its data can be learned from.
 
-    There is one trial for each stack and batch mode, each on a new env from ``make()``. It returns
-    in bounded time whatever the env does, raises only on bad arguments, and starts no Ray.
+    It builds the env many times and runs its loop with random actions, so point it at a
+    simulator and never at a live plant. It returns in bounded time whatever the loop does, and
+    starts no Ray.
 
     Args:
-        make: Gets ``seed=0`` if it has that parameter, and ``{}`` if it needs an env config.
-        stacks: Which of RLlib's API stacks to try.
-        timeout_s: How long one trial may sample.
-        max_steps: About how many steps one trial may take. An episode must end within them.
-        endless: The episodes are not meant to end, so leave ``complete_episodes`` out.
+        make: A class or function that builds the env. If it has a parameter ``seed``, the check
+            also repeats runs and changes single actions.
+        steps: How many steps the rules on the data get. By default that is 3,000, and more if
+            episodes are long.
+        policy: Chooses the actions in place of chance. It is a function from one agent's
+            observation to its action, or anything that ``external-env evaluate`` takes.
+        env_config: Is passed to a factory that takes an env config.
+        expect: Accepts suspect rules. It maps a rule's id to the reason why that is intended.
+        strict: Count suspect rules as failures.
+        stacks: The API stacks of RLlib whose runners sample the env.
+        timeout_s: How long one run may take. All the repeated runs together get as long again.
+        max_steps: An episode must end within about this many steps.
+        endless: The episodes are not meant to end.
+
+    Returns:
+        A report with a result for each rule.
+
+    Raises:
+        ConfigurationError: An argument is wrong. A fault of the env is reported, not raised.
+
+    Example:
+        >>> report = check_serving_env(Plant, expect={"observations-vary": "A fixed setpoint."})
+        >>> report.raise_for_failures()
     """
+    _require_arguments(make, stacks, timeout_s)
+    _require_steps(steps)
+    require_reasons(expect, SERVING_RULES)
+    if policy is not None and not callable(policy):
+        raise ConfigurationError("policy must be a function from an observation to an action.")
+    choose = RandomActions() if policy is None else following(policy)
+
+    def build(seed: int) -> Any:
+        return _loading.build_alone(make, seed, env_config)
+
+    first = CheckRun(choose, sampling_limit(steps, max_steps, endless), timeout_s)
+    first.run(lambda: build(0))
+    findings = list(protocol.check(first))
+    if not first.is_hopeless:
+        # Many long episodes side by side would keep a runner from filling a batch of whole ones.
+        is_fleet = _is_fleet(first, max_steps)
+        modes = _MODES[:1] if endless or is_fleet else _MODES
+        findings += [passed("episodes-fill")] * (is_fleet and first.driver.num_ended > 0)
+        for run in _on_runners(lambda: build(0), choose, stacks, modes, timeout_s, max_steps):
+            findings += protocol.check(run)
+    if first.env is not None:
+        is_seeded = _loading.takes_seed(make) and first.error is None and not first.is_hopeless
+        findings += check_data(first, build, is_seeded=is_seeded)
+    results = summarise(SERVING_RULES, findings, expect, _location(first.env, make))
+    return Report(results, *_seen(first.reported), strict)
+
+
+def sampling_limit(steps: int | None, max_steps: int, endless: bool) -> Callable[[Driver], bool]:
+    def is_enough(driver: Driver) -> bool:
+        has_episodes = steps or endless or driver.num_ended >= _ENOUGH_EPISODES
+        is_overdue = driver.longest > max_steps and not driver.num_ended
+        wanted = steps or _DEFAULT_STEPS
+        return driver.num_steps >= wanted * (1 if has_episodes or is_overdue else _LONGER)
+
+    return is_enough
+
+
+def check_data(first: CheckRun, build: Callable[[int], Any], *, is_seeded: bool) -> list[Result]:
+    """Applies the rules on the data to a run, and makes the experiments if it can be repeated."""
+    assert first.env is not None
+    groups = _groups(first)
     findings: list[Result] = []
-    for stack, mode in _plan(make, stacks, timeout_s, _MODES[:1] if endless else _MODES):
-        trial = _run(lambda: _loading.build_alone(make, 0), stack, mode, timeout_s, max_steps)
-        findings += _serving_rules.judge(trial)
-        if _is_hopeless(trial):
-            break
-    return summarise(SERVING_RULES, findings)
+    if is_seeded and groups:
+        findings += experiments.check(Replays(build, first, first.timeout_s), groups)
+    has_effects = any(finding.rule == "actions-matter" for finding in findings)
+    findings += data.check(groups, knows_calls=True, infers_effects=not has_effects)
+    if state_of(first.env).collector.episodes.timeout_s is None:
+        findings += endings.check_closed(first.reported)
+    is_random = isinstance(first.choose, RandomActions)
+    is_sparse = all(not steps.rewards.max() > 0 for steps in groups)
+    if (
+        is_random
+        and is_sparse
+        and groups
+        and not (first.is_hopeless or any(map(rewards.has_signal, groups)))
+    ):
+        # Rare rewards may be found by a longer run that holds each action for a while.
+        steps = _LONGER * min(first.driver.num_steps, _DEFAULT_STEPS)
+        longer = CheckRun(
+            RandomActions(is_sticky=True), lambda d: d.num_steps >= steps, first.timeout_s
+        )
+        if longer.run(lambda: build(0)).env and any(map(rewards.has_signal, _groups(longer))):
+            settled = "rewards-present", "rewards-vary"
+            findings = [each for each in findings if each.rule not in settled]
+            findings += map(passed, settled)
+    return findings
 
 
 def check_adapter(
@@ -57,46 +159,121 @@ def check_adapter(
     timeout_s: float = 10.0,
     action_space: gym.Space[Any] | None = None,
 ) -> Report:
-    """Judges an adapter as ``check_serving_env`` does, and against what its envs really did.
+    """Checks an adapter for gymnasium envs against what those envs really did.
 
     Args:
         wrap: ``wrap(env)`` returns an ``ExternalEnv`` that drives the gymnasium env. For more envs,
             ``copy.deepcopy`` it, or name the parameter ``env_creator`` to get a function instead.
-        action_space: Of the envs; by default ``Discrete(3)``. They observe two numbers.
+        stacks: The API stacks of RLlib whose runners sample the adapter.
+        timeout_s: How long one run may take.
+        action_space: That of the envs, which observe two numbers. It defaults to ``Discrete(3)``.
+
+    Returns:
+        A report with a result for each rule.
+
+    Example:
+        >>> check_adapter(SimpleServing).raise_for_failures()
     """
+    _require_arguments(wrap, stacks, timeout_s)
     findings: list[Result] = []
-    for stack, mode in _plan(wrap, stacks, timeout_s, _MODES):
-        probes = Probes(action_space)
-        build = functools.partial(_loading.build_adapter, wrap, probes.make, 0)
-        trial = _run(build, stack, mode, timeout_s, _ADAPTER_STEPS)
-        probes.retire()
-        findings += _serving_rules.judge(trial)
-        findings += _adapter_rules.judge(trial.told, probes)
-        if _is_hopeless(trial):
-            break
-    return summarise(ADAPTER_RULES, findings)
+    probes: list[Probes] = []
+
+    def build() -> Any:
+        probes.append(Probes(action_space))
+        return _loading.build_adapter(wrap, probes[-1].make, 0)
+
+    for run in _on_runners(build, None, stacks, _MODES, timeout_s, _ADAPTER_STEPS):
+        probes[-1].retire()
+        findings += [*protocol.check(run), *adapter.check(run.reported, probes[-1])]
+    return Report(summarise(ADAPTER_RULES, findings, None, _location(run.env, wrap)))
 
 
-def _plan(
-    factory: object, stacks: Sequence[str], timeout_s: float, modes: Sequence[str]
-) -> Iterator[tuple[str, str]]:
+def check_recording(
+    path: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    expect: Mapping[str, str] | None = None,
+    strict: bool = False,
+) -> Report:
+    """Applies the rules on the data to a recording, such as that of a live plant.
+
+    Args:
+        path: A recording's folder, or one of its files.
+        steps: How many steps to read from its start. It defaults to 24,000.
+        expect: Accepts suspect rules. It maps a rule's id to the reason why that is intended.
+        strict: Count suspect rules as failures.
+
+    Returns:
+        A report with a result for each rule. A finding names its episode and step.
+
+    Raises:
+        ConfigurationError: There is no recording at ``path``, or an argument is wrong.
+
+    Example:
+        >>> print(check_recording("steps"))
+    """
+    _require_steps(steps)
+    require_reasons(expect, DATA_RULES)
+    spaces, reported = read_recording(path, steps or _LONGER * _DEFAULT_STEPS)
+    groups = list(steps_by_spaces(spaces, reported, 0))
+    findings = [*data.check(groups, knows_calls=False, infers_effects=True)]
+    findings += endings.check_closed(reported)
+    results = summarise(DATA_RULES, findings, expect, str(path))
+    return Report(results, *_seen(reported), strict)
+
+
+def _on_runners(
+    build: Callable[[], Any],
+    choose: Chooser | None,
+    stacks: Sequence[str],
+    modes: Sequence[str],
+    timeout_s: float,
+    steps: int,
+) -> Iterator[CheckRun]:
+    for stack, mode in itertools.product(stacks, modes):
+        run = CheckRun(choose, lambda d: d.num_steps > steps, timeout_s, stack, mode).run(build)
+        yield run
+        if run.is_hopeless:
+            return
+
+
+def _seen(reported: Sequence[ReportedEpisode]) -> tuple[int, int]:
+    """Counts the steps, and the episodes that have ended."""
+    ended = {each.serial for each in reported if each.end}
+    return sum(len(each.steps) for each in reported), len(ended)
+
+
+def _groups(run: CheckRun) -> list[Steps]:
+    assert run.env is not None
+    window = state_of(run.env).collector.episodes.reward_window
+    return list(steps_by_spaces(run.spaces, run.reported, window))
+
+
+def _is_fleet(run: CheckRun, max_steps: int) -> bool:
+    driver = run.driver
+    is_slow_to_end = (driver.steps_at_first_end or max_steps) > max_steps / 2
+    is_shared = driver.num_steps >= 2 * driver.longest and driver.longest <= max_steps
+    return is_slow_to_end and is_shared and not endings.left_open(run.reported)
+
+
+def _location(env: ExternalEnv | None, factory: Any) -> str:
+    """Returns where the loop, or else the factory, is defined, for findings that have no call."""
+    for candidate in getattr(env, "run", None), factory, getattr(factory, "__init__", None):
+        code = getattr(inspect.unwrap(candidate), "__code__", None) if callable(candidate) else None
+        if code is not None and code is not ExternalEnv.run.__code__:
+            return f"{code.co_filename}:{code.co_firstlineno}"
+    return ""
+
+
+def _require_arguments(factory: object, stacks: Sequence[str], timeout_s: float) -> None:
     if not callable(factory):
         raise ConfigurationError("Pass a class or a function that builds the env, not an env.")
     if not stacks or not set(stacks) <= {"new", "old"}:
         raise ConfigurationError(f"stacks is {stacks!r}. Pass a list of 'new', 'old' or both.")
     if not 0 < timeout_s < 1e6:
         raise ConfigurationError(f"timeout_s is {timeout_s!r}. Pass seconds above 0.")
-    return itertools.product(stacks, modes)
 
 
-def _run(build: Callable[[], Any], stack: str, mode: str, timeout_s: float, steps: int) -> Trial:
-    with warnings.catch_warnings():
-        # The rules report what these warn of, and the user's filters might make them errors.
-        warnings.simplefilter("ignore", ExternalEnvWarning)
-        return run_trial(build, stack, mode, timeout_s, _CALLS_PER_STEP * steps)
-
-
-def _is_hopeless(trial: Trial) -> bool:
-    """Whether the next trial would only wait just as long for the same failure."""
-    is_stuck = trial.timed_out and sum(map(len, trial.batches)) < FRAGMENT_LENGTH
-    return trial.env is None or is_stuck or trial.shutdown_problem is not None
+def _require_steps(steps: Any) -> None:
+    if steps is not None and not (isinstance(steps, numbers.Integral) and 0 < steps <= _MOST_STEPS):
+        raise ConfigurationError(f"steps is {steps!r}. Pass a number from 1 to {_MOST_STEPS:,}.")

@@ -1,15 +1,21 @@
 """The rules, and what a check says about each."""
 
+import dataclasses
 import enum
 import textwrap
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from external_env.errors import ExternalEnvError
+from external_env._core.messages import nearest
+from external_env.errors import ConfigurationError, ExternalEnvError
+from external_env.testing._call_log import Entry, in_order
+
+_LONGEST_TRACE = 8
 
 # Users' CI refers to these ids, so they never change.
-SERVING_RULES = {
+PROTOCOL_RULES = {
     "builds": "the factory returns a new ExternalEnv",
     "loop-runs": "run() does not raise",
     "call-order": "every call is for an open episode",
@@ -22,7 +28,32 @@ SERVING_RULES = {
     "logged-actions-kept": "logged actions reach the batch as they were logged",
     "clean-shutdown": "close() ends the loop",
 }
-ADAPTER_RULES = SERVING_RULES | {
+DATA_RULES = {
+    "rewards-present": "steps get rewards",
+    "rewards-vary": "some behaviour earns more than other behaviour",
+    "rewards-per-step": "a reward is for one step, and is logged once",
+    "rewards-on-time": "a reward goes to the action that earned it",
+    "rewards-reach-all": "every agent and every episode gets its rewards",
+    "observations-vary": "no part of the observation is constant",
+    "observations-fresh": "an observation shows the state after the latest action",
+    "observations-precise": "observations survive the conversion to float32",
+    "last-observation": "an episode ends with the observation after its last action",
+    "time-limit-truncates": "a time limit is reported as truncation, and only a time limit",
+    "episodes-closed": "an episode that is started is ended too",
+    "one-call-per-step": "a step has one get_action or one log_action",
+    "logp-matches": "action_logp agrees with how often each action is logged",
+    "scales-learnable": "observations and rewards have sizes that a network can learn from",
+    "actions-matter": "every part of the action has an effect, over its whole range",
+    "actions-on-time": "an action takes effect in its own step",
+}
+REPLAY_RULES = {
+    "seed-repeats": "the same seed and the same actions repeat a run",
+    "seeds-differ": "another seed, or a later episode, gives other data",
+    "effects-stay-home": "an action changes its own episode and agent, not only others",
+    "episodes-reset": "an episode does not inherit state from the one before",
+}
+SERVING_RULES = PROTOCOL_RULES | DATA_RULES | REPLAY_RULES
+ADAPTER_RULES = PROTOCOL_RULES | {
     "steps-match": "each step of the env is reported once",
     "observations-match": "each action is asked or logged with the latest observation",
     "actions-match": "the action executed is the one given or logged",
@@ -31,38 +62,55 @@ ADAPTER_RULES = SERVING_RULES | {
     "endings-match": "truncation and termination are told apart",
     "episodes-end": "an episode ends when the env's does",
     "episodes-separate": "one episode's values stay out of another",
+    "seeds-once": "no two episodes are reset with the same seed",
 }
+_DESCRIPTIONS = SERVING_RULES | ADAPTER_RULES
 
 
 class Status(enum.Enum):
+    """How a rule ended. ``SUSPECT`` means that the data looks wrong, but may be intended."""
+
     PASSED = "passed"
     FAILED = "failed"
+    SUSPECT = "suspect"
     NOT_EXERCISED = "not exercised"
 
 
 @dataclass(frozen=True)
 class Result:
-    """How one rule ended. The last four fields are empty unless it failed."""
+    """How one rule ended.
+
+    Attributes:
+        rule: The rule's id.
+        status: Unless it is ``FAILED`` or ``SUSPECT``, the next five fields are usually empty.
+        expected: What the rule looked for.
+        actual: What it saw instead.
+        cause: The likely cause, and what to do about it.
+        trace: A few calls that show it, in the order that they were made.
+        location: The file and line of the call, as ``path:line``.
+        accepted: The reason from ``expect`` for which a suspicion counts as passed.
+    """
 
     rule: str
     status: Status
     expected: str = ""
     actual: str = ""
     cause: str = ""
-    """The likely cause, and what to do about it."""
     trace: tuple[str, ...] = ()
-    """The fewest calls that show the failure, in the order that they were made."""
+    location: str = ""
+    accepted: str = ""
 
     def __str__(self) -> str:
-        headline = f"{self.status.value:<14}{self.rule}: {ADAPTER_RULES[self.rule]}"
-        if self.status is not Status.FAILED:
-            return headline
+        headline = f"{self.status.value:<14}{self.rule}: {_DESCRIPTIONS[self.rule]}"
         parts = {
             "expected": self.expected,
             "actual": self.actual,
+            "where": self.location,
             "trace": "\n".join(self.trace),
             "likely cause": self.cause,
         }
+        if self.accepted:
+            parts = {"actual": self.actual, "accepted": self.accepted}
         details = [
             f"    {label + ':':<14}{textwrap.indent(text, ' ' * 18).lstrip()}"
             for label, text in parts.items()
@@ -77,25 +125,47 @@ class ConformanceError(ExternalEnvError, AssertionError):
     code = "conformance"
 
 
+class SuspectWarning(UserWarning):
+    """A rule found data that looks wrong, but may be intended."""
+
+
 @dataclass(frozen=True)
 class Report:
-    """One ``Result`` for each rule; ``report[rule_id]`` finds one. Print it to read it."""
+    """One ``Result`` for each rule. Print it to read it, or look one up with ``report[rule_id]``.
+
+    Attributes:
+        steps: How many steps the rules on the data have seen.
+        episodes: How many episodes ended within those steps.
+        strict: Whether suspect rules count as failures.
+    """
 
     results: tuple[Result, ...]
+    steps: int = 0
+    episodes: int = 0
+    strict: bool = False
+
+    @property
+    def suspects(self) -> list[Result]:
+        """The rules that found something that looks wrong, but may be intended."""
+        return [result for result in self.results if result.status is Status.SUSPECT]
 
     @property
     def failures(self) -> list[Result]:
-        return [result for result in self.results if result.status is Status.FAILED]
+        """The rules that failed. With ``strict``, the suspect ones are among them."""
+        failing = (Status.FAILED, Status.SUSPECT) if self.strict else (Status.FAILED,)
+        return [result for result in self.results if result.status in failing]
 
     @property
     def ok(self) -> bool:
-        """Whether no rule failed. Some may not have been exercised."""
+        """Whether there are no failures. Some rules may not have been exercised."""
         return not self.failures
 
     def raise_for_failures(self) -> None:
-        """Raises ``ConformanceError``, an ``AssertionError``, unless the report is ``ok``."""
+        """Raises ``ConformanceError`` unless the report is ``ok``. Suspect rules give warnings."""
         if self.failures:
             raise ConformanceError("\n".join(map(str, self.failures)))
+        for result in self.suspects:
+            warnings.warn(str(result), SuspectWarning, stacklevel=2)
 
     def __getitem__(self, rule: str) -> Result:
         return {result.rule: result for result in self.results}[rule]
@@ -108,8 +178,16 @@ class Report:
 
     def __str__(self) -> str:
         counts = Counter(result.status for result in self.results)
-        totals = ", ".join(f"{counts[status]} {status.value}" for status in Status)
-        return "\n".join([*map(str, self.results), "", totals])
+        lines = [*map(str, self.results), ""]
+        if self.steps:
+            lines.append(f"Saw {self.steps:,} steps, and the ends of {self.episodes:,} episodes.")
+        if self.suspects:
+            lines.append(
+                "A suspect rule counts as a failure, because the check is strict."
+                if self.strict
+                else "If what a suspect rule found is intended, accept it with its id and a reason."
+            )
+        return "\n".join([*lines, ", ".join(f"{counts[s]} {s.value}" for s in Status)])
 
 
 def passed(rule: str) -> Result:
@@ -117,19 +195,51 @@ def passed(rule: str) -> Result:
 
 
 def failed(
-    rule: str, expected: str, actual: str, cause: str, trace: tuple[str, ...] = ()
+    rule: str, expected: str, actual: str, cause: str, calls: Iterable[Entry] = (), at: str = ""
 ) -> Result:
-    return Result(rule, Status.FAILED, expected, actual, cause, trace)
+    """Describes a failure. Its location is that of the last call named ``at``, or of the last."""
+    entries = in_order(calls)[-_LONGEST_TRACE:]
+    located = sorted((e for e in entries if e.location), key=lambda entry: entry.name == at)
+    location = located[-1].location if located else ""
+    return Result(rule, Status.FAILED, expected, actual, cause, tuple(map(str, entries)), location)
 
 
-def summarise(rules: dict[str, str], findings: list[Result]) -> Report:
-    """A rule fails on any failure, shown by the shortest trace; it needs a finding to pass."""
+def suspect(
+    rule: str, expected: str, actual: str, cause: str, calls: Iterable[Entry] = (), at: str = ""
+) -> Result:
+    result = failed(rule, expected, actual, cause, calls, at)
+    return dataclasses.replace(result, status=Status.SUSPECT)
+
+
+def require_reasons(expect: Mapping[str, str] | None, rules: Mapping[str, str]) -> None:
+    if expect is not None and not isinstance(expect, Mapping):
+        raise ConfigurationError("expect must be a dict from a rule's id to the reason.")
+    for rule, reason in (expect or {}).items():
+        if rule not in rules:
+            raise ConfigurationError(f"There is no rule {rule!r}.{nearest(rule, rules)}")
+        if not (isinstance(reason, str) and reason.strip()):
+            raise ConfigurationError(f"Give the reason why {rule!r} is expected, as a sentence.")
+
+
+def summarise(
+    rules: Mapping[str, str],
+    findings: Sequence[Result],
+    expect: Mapping[str, str] | None = None,
+    default_location: str = "",
+) -> tuple[Result, ...]:
+    """Keeps each rule's worst finding, and of those the one with the shortest trace."""
+    severity = [Status.FAILED, Status.SUSPECT, Status.PASSED]
 
     def verdict(rule: str) -> Result:
-        return min(
+        worst = min(
             (finding for finding in findings if finding.rule == rule),
-            key=lambda finding: (finding.status is not Status.FAILED, len(finding.trace)),
+            key=lambda finding: (severity.index(finding.status), len(finding.trace)),
             default=Result(rule, Status.NOT_EXERCISED),
         )
+        if worst.actual and not worst.location:
+            worst = dataclasses.replace(worst, location=default_location)
+        if worst.status is Status.SUSPECT and expect and rule in expect:
+            return dataclasses.replace(worst, status=Status.PASSED, accepted=expect[rule])
+        return worst
 
-    return Report(tuple(map(verdict, rules)))
+    return tuple(map(verdict, rules))

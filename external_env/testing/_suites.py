@@ -1,6 +1,7 @@
 """Base classes that turn a conformance check into one pytest test for each rule."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -8,7 +9,13 @@ from typing import Any, ClassVar
 import pytest
 
 from external_env import testing
-from external_env.testing._report import ADAPTER_RULES, SERVING_RULES, Report, Status
+from external_env.testing._report import (
+    ADAPTER_RULES,
+    SERVING_RULES,
+    Report,
+    Status,
+    SuspectWarning,
+)
 
 
 class ServingEnvSuite:
@@ -62,7 +69,9 @@ def _factory(suite: object, name: str) -> Any:
 
 def _conclude(report: Report, rule: str) -> None:
     result = report[rule]
-    if result.status is Status.FAILED:
+    if result in report.failures:
         pytest.fail(str(result), pytrace=False)
+    if result.status is Status.SUSPECT:
+        warnings.warn(str(result), SuspectWarning, stacklevel=1)
     if result.status is Status.NOT_EXERCISED:
         pytest.skip(f"{rule} was not exercised")

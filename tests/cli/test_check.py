@@ -1,5 +1,8 @@
 import pytest
+from gymnasium.spaces import Box, Discrete
 
+from external_env import ExternalEnv
+from external_env.offline import record_only
 from tests.helpers import assert_one_line
 
 PLANT = """
@@ -36,7 +39,31 @@ def test_the_report_is_printed(run, tmp_path, arguments, status, line):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [("nowhere:Env", "No module named 'nowhere'"), ("simple --endless", "is an adapter")],
+    [
+        ("nowhere:Env", "No module named 'nowhere'"),
+        ("simple --endless", "is an adapter"),
+        ("", "Name an env"),
+        ("--recording . --endless", "Leave out --endless"),
+    ],
 )
 def test_bad_arguments_get_one_line(run, arguments, message):
     assert_one_line(run("check", *arguments.split()), message)
+
+
+def test_a_recording_is_checked_and_suspects_fail_if_strict(run, tmp_path):
+    class Flat(ExternalEnv):
+        def run(self):
+            for n in range(40):
+                episode = self.start_episode()
+                for t in range(5):
+                    self.log_action(episode, [n + t], t % 2)
+                self.end_episode(episode, [n + 5], truncated=True)
+
+    record_only(Flat(Discrete(2), Box(0, 99, (1,)), record_to=tmp_path / "steps"))
+    accept = ["--expect", "rewards-present=They are joined in later."]
+    results = [
+        run("check", "--recording", "steps", *more)
+        for more in ([], ["--strict"], ["--strict", *accept])
+    ]
+    assert [result.returncode for result in results] == [0, 1, 0]
+    assert "suspect       rewards-present" in results[0].stdout

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -5,23 +6,51 @@ from pathlib import Path
 import pytest
 import yaml
 
-from external_env.cli.new import Kind
+from external_env.cli.new import Kind, _render
 from tests.helpers import assert_one_line
+
+
+def run_tests(project, *arguments):
+    command = [Path(sys.executable).with_name("pytest"), "-q", "-rsf", "-p", "no:randomly"]
+    return subprocess.run([*command, *arguments], cwd=project, text=True, capture_output=True)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("kind", [kind.value for kind in Kind])
-@pytest.mark.extended("off-policy", "multi")
+@pytest.mark.extended("off-policy", "part-off-policy", "multi", "multi-agent")
 def test_a_new_project_passes_its_own_tests(run, tmp_path, kind):
     assert run("new", "warm-house", "--kind", kind).returncode == 0
-    pytest_command = [Path(sys.executable).with_name("pytest"), "-q", "-rs"]
-    result = subprocess.run(
-        pytest_command, cwd=tmp_path / "warm-house", text=True, capture_output=True
-    )
+    result = run_tests(tmp_path / "warm-house")
     assert result.returncode == 0, result.stdout
-    # The two rules about logged actions apply only to the kinds that log.
-    assert ("14 passed" if "off-policy" in kind else "12 passed, 2 skipped") in result.stdout
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) >= 28
+
+
+MUTATIONS = {
+    "dropped": ("-room.discomfort", "0.0"),
+    "negated": ("-room.discomfort", "room.discomfort"),
+    "late": ("-room.discomfort", "-abs(room.days[-1][-2] - TARGET)"),
+    "final": ("observe(room), truncated", "[room.days[-1][-2] - TARGET], truncated"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.extended("dropped", "late", "final")
+@pytest.mark.parametrize("mutation", MUTATIONS)
+def test_a_new_projects_tests_fail_on_a_wrong_loop(run, tmp_path, mutation):
+    run("new", "warm-house")
+    serving = tmp_path / "warm-house/warm_house/serving.py"
+    serving.write_text(serving.read_text().replace(*MUTATIONS[mutation]))
+    result = run_tests(tmp_path / "warm-house", "-k", "simulator_logged and new")
+    assert "1 failed" in result.stdout
+
+
+@pytest.mark.parametrize("kind", [kind.value for kind in Kind])
+def test_no_project_makes_pip_look_for_our_name_on_an_index(kind):
+    files = _render(Kind(kind), "house")
+    lines = [line for text in files.values() for line in text.splitlines()]
+    assert not [line for line in lines if re.search(r"""["']external.env[\["'>=]""", line)]
+    assert not [line for line in lines if re.search(r"pip install.*external.env", line)]
 
 
 def test_the_name_as_typed_is_only_the_folders(run, tmp_path):

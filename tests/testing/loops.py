@@ -32,7 +32,7 @@ class Loop(ExternalEnv):
             self.rewards.append(reward)
             self.pay(reward)
             over = terminated or truncated
-        self.finish(truncated)
+        self.finish(not terminated)
 
     def begin(self):
         return self.start_episode()
@@ -74,7 +74,7 @@ class Pair(ExternalEnv):
                 self.seen[i], reward, terminated, truncated, _ = env.step(self.choose(i))
                 self.pay(i, reward)
                 if terminated or truncated:
-                    self.end_episode(self.ids[i], self.seen[i], truncated=truncated)
+                    self.end_episode(self.ids[i], self.seen[i], truncated=not terminated)
                     self.seen[i], self.ids[i] = env.reset()[0], self.start_episode()
 
     def choose(self, i):
@@ -284,9 +284,35 @@ class ReportsTerminationAsTruncation(Loop):
         super().finish(True)
 
 
+class PassesTruncatedAsItIs(Loop):
+    def step(self, action):
+        result = self.env.step(action)
+        self.was_truncated = result[3]
+        return result
+
+    def finish(self, truncated):
+        super().finish(self.was_truncated)
+
+
+class RoundsRewards(Loop):
+    def pay(self, reward):
+        super().pay(int(reward))
+
+
+class DropsSigns(Loop):
+    def step(self, action):
+        observation, *rest = self.env.step(action)
+        return np.abs(observation), *rest
+
+
+class Reseeds(Loop):
+    def reset(self):
+        return self.env.reset(seed=3)[0]
+
+
 class CrossesObservations(Pair):
     def choose(self, i):
-        is_first_turn = self.seen[i][1] == 0
+        is_first_turn = abs(self.seen[i][1]) < 1
         return self.get_action(self.ids[i], self.seen[i if is_first_turn else 1 - i])
 
 
@@ -359,7 +385,7 @@ class LogsWholeEpisodesAfterwards(Loop):
         for before, _, reward, *_ in steps:
             self.log_action(episode, before, 2)
             self.log_returns(episode, reward)
-        self.end_episode(episode, observation, truncated=steps[-1][4])
+        self.end_episode(episode, observation, truncated=not steps[-1][3])
 
 
 class ConvertsLoggedActions(Logs):
@@ -387,7 +413,7 @@ def drive(serving, env):
             observation, reward, terminated, truncated, _ = env.step(action)
             serving.log_returns(episode, reward)
             over = terminated or truncated
-        serving.end_episode(episode, observation, truncated=truncated)
+        serving.end_episode(episode, observation, truncated=not terminated)
 
 
 class UsesThreads(Loop):

@@ -13,13 +13,13 @@ from external_env.rllib import _actions, _sampling
 from external_env.testing import (
     ConformanceError,
     Status,
-    _trial,
+    _check_run,
     check_adapter,
     check_serving_env,
 )
+from external_env.testing._call_log import Halt
 from external_env.testing._probe import Probes
 from external_env.testing._report import ADAPTER_RULES, SERVING_RULES
-from external_env.testing._timeline import Halt
 from mock_envs import CountingEnv, MockEnv, NaNRewardEnv, WrongShapeEnv
 from serving_adapters import (
     MultiServing,
@@ -63,6 +63,10 @@ BROKEN = {
     loops.EndsWithTheNextEpisodesObservation: (["final-observation"], "from the next episode"),
     loops.ReportsTruncationAsTermination: (["endings-match"], "truncated=not terminated"),
     loops.ReportsTerminationAsTruncation: (["endings-match"], "truncated=not terminated"),
+    loops.PassesTruncatedAsItIs: (["endings-match"], "both flags at once"),
+    loops.RoundsRewards: (["rewards-match"], "changes the reward"),
+    loops.DropsSigns: (["observations-match", "final-observation"], "changes the"),
+    loops.Reseeds: (["seeds-once"], "first reset()"),
     loops.CrossesObservations: (["episodes-separate"], "paired up wrongly"),
     loops.CrossesRewards: (["episodes-separate"], "paired up wrongly"),
 }
@@ -119,7 +123,7 @@ def test_a_broken_adapter_fails_exactly_its_rules(loop):
 )
 def test_what_shows_from_outside_is_caught_without_the_instrumented_envs(loop):
     report = check_serving_env(
-        lambda: loop(CountingEnv([3, 7])), stacks=["old"], timeout_s=60, max_steps=300
+        lambda: loop(CountingEnv([3, 7])), stacks=["old"], timeout_s=60, max_steps=300, steps=300
     )
     assert rules_with(report, Status.FAILED) == [r for r in BROKEN[loop][0] if r in SERVING_RULES]
 
@@ -159,7 +163,9 @@ def test_a_real_simulator_passes():
     def make(seed):
         return PartOffPolicyServing(gym.make("Pendulum-v1", max_episode_steps=50), 0.5, seed=seed)
 
-    assert rules_with(check_serving_env(make, timeout_s=60), Status.PASSED) == list(SERVING_RULES)
+    report = check_serving_env(make, timeout_s=60)
+    assert rules_with(report, Status.PASSED) == list(SERVING_RULES), str(report)
+    assert report.steps >= 3000
 
 
 def test_a_failure_reads_as_expected_actual_trace_and_cause():
@@ -174,6 +180,7 @@ def test_a_failure_reads_as_expected_actual_trace_and_cause():
         "failed        endings-match: truncation and termination are told apart",
         "    expected:     truncated=True",
         "    actual:       truncated=False",
+        f"    where:        {loops.__file__}:{loops.Loop.finish.__code__.co_firstlineno + 1}",
         "    trace:        log_action('run', [1, 2], 1)",
         "                  env.step(1) -> [1, 3], reward 1003, truncated",
         "                  log_returns('run', 1003.0)",
@@ -213,7 +220,9 @@ def test_late_rewards_need_a_window_that_is_wide_enough(window, failed):
 
 
 def test_endless_episodes_can_be_declared():
-    report = check_serving_env(lambda: SimpleServing(MockEnv(10**9)), endless=True, timeout_s=60)
+    report = check_serving_env(
+        lambda: SimpleServing(MockEnv(10**9)), endless=True, timeout_s=60, steps=200
+    )
     assert report.ok
     assert report["episodes-fill"].status is Status.NOT_EXERCISED
 
@@ -255,7 +264,7 @@ def test_a_factory_or_a_close_that_never_returns_costs_one_time_out(monkeypatch)
         def close(self):
             release.wait()
 
-    monkeypatch.setattr(_trial, "CLOSE_LIMIT_S", 0.1)
+    monkeypatch.setattr(_check_run, "CLOSE_LIMIT_S", 0.1)
     assert check_serving_env(lambda: release.wait(), timeout_s=0.1)["builds"].actual == (
         "nothing after 0.1 s"
     )

@@ -14,7 +14,7 @@ class TestAsUsersWouldCheckAnAdapter(AdapterSuite):
 
 
 class TestAsUsersWouldCheckAServingEnv(ServingEnvSuite):
-    options = {"stacks": ["old"], "timeout_s": 60}  # noqa: RUF012
+    options = {"stacks": ["old"], "timeout_s": 60, "steps": 200}  # noqa: RUF012
     episode_length = 5
 
     def make(self):
@@ -91,3 +91,25 @@ def test_assert_learns_gives_up_in_time(private_ray):
         assert_learns(
             lambda: SimpleServing(SlowEnv(10**9, 0.01)), stop_return=1, max_steps=99, timeout_s=0.2
         )
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_assert_learns_by_the_simulators_score_finds_a_negated_reward(private_ray, sign):
+    class Scored(SimpleServing):
+        def log_returns(self, episode_id, reward, info=None):
+            self.won = reward
+            super().log_returns(episode_id, sign * reward)
+
+    def learn():
+        return assert_learns(
+            lambda seed: Scored(BanditEnv([0, 1]), seed=seed),
+            max_steps=300,
+            score=lambda env: env.won,
+            configure=small_batches,
+        )
+
+    if sign > 0:
+        assert learn() == 300
+    else:
+        with pytest.raises(AssertionError, match="scores 0 and a random policy"):
+            learn()

@@ -2,10 +2,11 @@
 
 import copy
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from external_env.errors import EnvClosed
 # A loop may well tidy up its open episodes after close(), but not go on for ever.
 _CALLS_TOLERATED_AFTER_CLOSE = 10_000
 
-_DEFAULTS = {"training_enabled": True, "truncated": False}
-_NAMED = ("step", "multiagent_done_dict", "truncated_dict")
+_DEFAULTS = {"training_enabled": True}
+_NAMED = ("step", "multiagent_done_dict", "truncated_dict", "action_logp", "seed")
 
 _order = itertools.count()
 
@@ -32,6 +33,8 @@ class Entry:
     thread: int = field(default_factory=threading.get_ident)
     order: int = field(default_factory=_order.__next__)
     has_many_agents: bool = False
+    location: str = ""
+    """The file and line of the user's call."""
 
     def __str__(self) -> str:
         shown = [
@@ -51,34 +54,60 @@ def show(value: Any) -> str:
         return repr(f"{value[:6]}...")  # A generated episode id.
     if isinstance(value, dict) and len(value) <= 4:
         return "{" + ", ".join(f"{show(k)}: {show(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, float | np.floating):
+        return f"{value:.6g}" if value % 1 else repr(float(value))
+    if type(value) is list and len(value) <= 8:
+        return "[" + ", ".join(map(show, value)) + "]"
     if isinstance(value, np.ndarray) and value.size <= 8 and value.dtype.kind == "f":
         return np.array2string(value, separator=", ", formatter={"float_kind": "{:g}".format})
     return brief(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
 
 
-def trace(entries: Iterable[Entry]) -> tuple[str, ...]:
-    return tuple(str(entry) for entry in sorted(set(entries), key=lambda entry: entry.order))
+def in_order(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(set(entries), key=lambda entry: entry.order)
+
+
+def callers_location() -> str:
+    """Returns the file and line from which this package was called."""
+    frame = sys._getframe()  # noqa: SLF001
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("external_env."):
+        frame = frame.f_back
+    # A function that was handed to a thread pool has no frame of the user's.
+    if frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
+        return ""
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 class Halt(SystemExit):
     """Gets past ``except Exception``, and ends a thread quietly."""
 
 
-class Timeline:
-    """A ``CallHook``. It calls ``on_full`` once it holds ``max_calls`` calls."""
+class Driver(Protocol):
+    """Decides what a run's actions are, and when the run has gone on long enough."""
+
+    def follow(self, entry: Entry, result: Any) -> Any:
+        """Hears of a call that has succeeded, and returns the result that its caller gets."""
+
+    @property
+    def has_enough(self) -> bool: ...
+
+
+class CallLog:
+    """A ``CallHook``.
+
+    It calls ``on_full`` when it has ``max_calls`` calls, or the driver enough.
+    """
 
     def __init__(self, max_calls: int, on_full: Callable[[], object]) -> None:
+        self.driver: Driver | None = None
+        self.is_full = self.keeps_later_calls = False
         self.entries: list[Entry] = []
         self.refused_after_close: list[Entry] = []
         self.was_closed = False
         self._max_calls = max_calls
         self._on_full = on_full
         self._halted = False
-        self._told_to_halt: set[threading.Thread] = set()
-
-    @property
-    def is_full(self) -> bool:
-        return len(self.entries) >= self._max_calls
+        self._halted_threads: set[threading.Thread] = set()
 
     @property
     def ignores_close(self) -> bool:
@@ -92,13 +121,18 @@ class Timeline:
     ) -> Any:
         self._stop_if_halted()
         entry = Entry(name, {key: _copy(value) for key, value in arguments.items()})
-        entry.has_many_agents = has_many_agents
-        if len(self.entries) < 2 * self._max_calls:  # Bounded, whatever the loop does.
+        entry.has_many_agents, entry.location = has_many_agents, callers_location()
+        # How far a loop gets between the limit and close() depends on timing.
+        is_kept = self.keeps_later_calls or not self.is_full
+        if is_kept and len(self.entries) < 2 * self._max_calls:
             self.entries.append(entry)
-        if self.is_full:
+        if len(self.entries) >= self._max_calls or (self.driver and self.driver.has_enough):
+            self.is_full = True
             self._on_full()
         try:
             result = make(**arguments)
+            if self.driver is not None:
+                result = self.driver.follow(entry, result)
         except BaseException as error:
             entry.error = error
             if isinstance(error, EnvClosed):
@@ -115,17 +149,20 @@ class Timeline:
         if not (self._halted or self.ignores_close):
             return
         thread = threading.current_thread()
-        if thread in self._told_to_halt and thread.daemon:
+        if thread in self._halted_threads and thread.daemon:
             threading.Event().wait()  # It has swallowed even that, so it sleeps for good.
         if thread.name.startswith("external-env") or self.ignores_close:
-            self._told_to_halt.add(thread)
+            self._halted_threads.add(thread)
             raise Halt
 
 
 def _copy(value: Any) -> Any:
     # An id may be any object that is equal only to itself, so only plain data is copied.
+    if type(value) is np.ndarray and value.dtype != object:
+        return value.copy()
     if isinstance(value, dict):
         return {key: _copy(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_copy, value))
-    return copy.deepcopy(value) if hasattr(value, "__array__") else value
+    is_mutable = hasattr(value, "__array__") and not isinstance(value, np.generic)
+    return copy.deepcopy(value) if is_mutable else value

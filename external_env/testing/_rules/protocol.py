@@ -1,5 +1,6 @@
-"""The rules that can be judged from outside: from the calls, the batches and the shutdown."""
+"""The rules on the protocol: the order of calls, their values, the batches and the shutdown."""
 
+import dataclasses
 import itertools
 import traceback
 from collections import defaultdict
@@ -17,12 +18,11 @@ from external_env._core.messages import brief, describe
 from external_env._core.spaces import Spaces
 from external_env._core.validation import Validator
 from external_env._inference.action_scale import ActionScale
-from external_env.env import state_of
+from external_env.testing._call_log import Entry, show
+from external_env.testing._check_run import FRAGMENT_LENGTH, CheckRun
 from external_env.testing._report import Result, failed, passed
+from external_env.testing._reported import ReportedStep, addressed, by_agent
 from external_env.testing._rig import SampledStep
-from external_env.testing._timeline import Entry, show, trace
-from external_env.testing._told import ToldStep, addressed, by_agent
-from external_env.testing._trial import FRAGMENT_LENGTH, Trial
 
 _ORDER_ERRORS = (
     errors.UnknownEpisode,
@@ -32,46 +32,50 @@ _ORDER_ERRORS = (
 )
 
 
-def judge(trial: Trial) -> Iterator[Result]:
-    if trial.env is None:
-        actual = describe(trial.error) if trial.error else f"nothing after {trial.timeout_s:g} s"
-        yield failed(
+def check(run: CheckRun) -> Iterator[Result]:
+    if run.env is None:
+        actual = describe(run.error) if run.error else f"nothing after {run.timeout_s:g} s"
+        result = failed(
             "builds",
             "a new ExternalEnv from each call of the factory",
             actual,
             "Build the env inside the factory, call super().__init__(action_space, "
             "observation_space), and leave the loop to run().",
-            _user_frames(trial.error),
         )
+        yield _with_traceback(result, run.error)
         return
     yield passed("builds")
     for rule in _loop_runs, _call_order, _returns, _spaces, _batches, _logs, _shutdown:
-        yield from rule(trial)
+        yield from rule(run)
 
 
-def _loop_runs(trial: Trial) -> Iterator[Result]:
-    if trial.error is not None:
-        cause = trial.error.__cause__ or trial.error
-        yield failed(
+def _loop_runs(run: CheckRun) -> Iterator[Result]:
+    if run.error is not None:
+        cause = run.error.__cause__ or run.error
+        result = failed(
             "loop-runs",
             "run() goes on, or returns",
             describe(cause),
             "An error in the loop or the simulator. The trace ends where it was raised.",
-            trace(trial.timeline.entries[-1:]) + _user_frames(cause),
+            run.log.entries[-1:],
         )
-    elif trial.timeline.entries:
+        yield _with_traceback(result, cause)
+    elif run.log.entries:
         yield passed("loop-runs")
 
 
-def _user_frames(error: BaseException | None) -> tuple[str, ...]:
+def _with_traceback(result: Result, error: BaseException | None) -> Result:
+    """Adds the last two lines of the user's code that the error went through."""
     ours = str(Path(external_env.__file__).parent / "_")[:-1]
     frames = traceback.extract_tb(error.__traceback__) if error else []
     theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
-    return tuple(f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in theirs[-2:])
+    lines = tuple(f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in theirs[-2:])
+    location = f"{theirs[-1].filename}:{theirs[-1].lineno}" if theirs else result.location
+    return dataclasses.replace(result, trace=result.trace + lines, location=location)
 
 
-def _call_order(trial: Trial) -> Iterator[Result]:
-    entries = trial.timeline.entries
+def _call_order(run: CheckRun) -> Iterator[Result]:
+    entries = run.log.entries
     for i, entry in enumerate(entries):
         if isinstance(entry.error, _ORDER_ERRORS) or type(entry.error) is errors.InvalidCall:
             ids = [repr(episode_id) for episode_id, _, _ in addressed(entry)]
@@ -86,15 +90,15 @@ def _call_order(trial: Trial) -> Iterator[Result]:
                 describe(entry.error),
                 "The loop keeps an id after end_episode, skips start_episode or end_episode, or "
                 "shares an episode between threads.",
-                trace([*itertools.islice(earlier, 1), entry]),
+                ([*itertools.islice(earlier, 1), entry]),
             )
             return
-    if any(episode.steps for episode in trial.told):
+    if any(episode.steps for episode in run.reported):
         yield passed("call-order")
 
 
-def _returns(trial: Trial) -> Iterator[Result]:
-    for entry in trial.timeline.entries:
+def _returns(run: CheckRun) -> Iterator[Result]:
+    for entry in run.log.entries:
         if isinstance(entry.error, errors.InvalidReward | errors.InvalidInfo):
             yield failed(
                 "returns-valid",
@@ -102,10 +106,10 @@ def _returns(trial: Trial) -> Iterator[Result]:
                 describe(entry.error),
                 "A division by zero or a missing reading, the arguments are in the wrong order, or "
                 "a late reward has missed the reward_window.",
-                trace([entry]),
+                ([entry]),
             )
             break
-    for episode in trial.told:
+    for episode in run.reported:
         if episode.early_rewards:
             yield failed(
                 "reward-follows-action",
@@ -113,25 +117,23 @@ def _returns(trial: Trial) -> Iterator[Result]:
                 "log_returns came first, so its reward belongs to no step",
                 "The loop logs each reward before the next action rather than after its own, or "
                 "logs the last reward after starting the next episode.",
-                trace([episode.start, episode.early_rewards[0]]),
+                ([episode.start, episode.early_rewards[0]]),
             )
             break
-    if any(e.name == "log_returns" and e.error is None for e in trial.timeline.entries):
+    if any(e.name == "log_returns" and e.error is None for e in run.log.entries):
         yield from map(passed, ["returns-valid", "reward-follows-action"])
 
 
-def _spaces(trial: Trial) -> Iterator[Result]:
-    assert trial.env is not None
-    entries = trial.timeline.entries
+def _spaces(run: CheckRun) -> Iterator[Result]:
+    entries = run.log.entries
     observed, logged = [], []
     for entry in entries:
         if entry.name not in ("start_episode", "log_returns"):
             for _, observation, action in addressed(entry):
                 observed.append((entry, observation))
                 logged += [(entry, action)] * (entry.name == "log_action")
-    spaces = state_of(trial.env).spaces
-    yield from _in_space("observation", spaces, observed)
-    yield from _in_space("action", spaces, logged)
+    yield from _in_space("observation", run.spaces, observed)
+    yield from _in_space("action", run.spaces, logged)
 
 
 def _in_space(what: str, spaces: Spaces, given: list[tuple[Entry, Any]]) -> Iterator[Result]:
@@ -157,39 +159,43 @@ def _in_space(what: str, spaces: Spaces, given: list[tuple[Entry, Any]]) -> Iter
                 problems[0],
                 f"The declared {what}_space is too narrow or has another shape, or the two spaces "
                 "are swapped: action_space comes first.",
-                trace([entry]),
+                ([entry]),
             )
             return
     if given:
         yield passed(rule)
 
 
-def _batches(trial: Trial) -> Iterator[Result]:
-    whole = trial.batch_mode == "complete_episodes"
+def _batches(run: CheckRun) -> Iterator[Result]:
+    if run.stack is None:
+        if run.is_stuck:
+            yield _starved("fragments-fill", run)
+        return
+    whole = run.batch_mode == "complete_episodes"
     rule = "episodes-fill" if whole else "fragments-fill"
-    trained = [episode for episode in trial.told if episode.is_trained_on]
-    sizes = [len(batch) for batch in trial.batches]
+    trained = [episode for episode in run.reported if episode.is_trained_on]
+    sizes = [len(batch) for batch in run.batches]
     # Closing the env hands over what is left, which proves nothing.
     if whole:
         supplied = any(episode.steps and episode.end for episode in trained)
     else:
-        supplied = FRAGMENT_LENGTH in sizes or (trial.loop_returned and bool(sizes))
+        supplied = FRAGMENT_LENGTH in sizes or (run.loop_returned and bool(sizes))
     if not supplied:
-        if trial.error is None:
-            yield _starved(rule, trial)
+        if run.error is None:
+            yield _starved(rule, run)
         return
     full = sizes[:-1]  # The last may be what was left.
     if whole:
         wanted = f"whole episodes, {FRAGMENT_LENGTH} steps or more in each batch"
-        right = all(size >= FRAGMENT_LENGTH for size in full) and all(map(_is_whole, trial.batches))
+        right = all(size >= FRAGMENT_LENGTH for size in full) and all(map(_is_whole, run.batches))
     else:
         wanted, right = f"{FRAGMENT_LENGTH} steps in each batch", set(full) <= {FRAGMENT_LENGTH}
-    strays = [step for step in _strays(trial) if not step.logged]
+    strays = [step for step in _strays(run) if not step.logged]
     if right and not strays:
         yield passed(rule)
     else:
         actual = f"a step that was never reported: {strays[0]}" if right else f"batches of {sizes}"
-        yield failed(rule, wanted, actual, _runner_at_fault(trial))
+        yield failed(rule, wanted, actual, _runner_at_fault(run))
 
 
 def _is_whole(batch: list[SampledStep]) -> bool:
@@ -202,51 +208,52 @@ def _is_whole(batch: list[SampledStep]) -> bool:
     )
 
 
-def _starved(rule: str, trial: Trial) -> Result:
-    entries = [e for e in trial.timeline.entries if not isinstance(e.error, errors.EnvClosed)]
-    steps = sum(len(episode.complete_steps) for episode in trial.told)
+def _starved(rule: str, run: CheckRun) -> Result:
+    entries = [e for e in run.log.entries if not isinstance(e.error, errors.EnvClosed)]
+    steps = sum(len(episode.complete_steps) for episode in run.reported)
     if not entries:
         cause = "The loop makes no call. It belongs in a method named run()."
-    elif not any(episode.is_trained_on for episode in trial.told):
+    elif not any(episode.is_trained_on for episode in run.reported):
         cause = "Every episode has training_enabled=False."
     elif rule == "episodes-fill" and steps >= FRAGMENT_LENGTH:
         cause = (
             "The loop never calls end_episode. If its episodes are just long, raise max_steps and "
             "timeout_s; if they are meant to be endless, say endless=True."
         )
-    elif trial.timed_out:
+    elif run.timed_out:
         cause = (
             "The loop is stuck after the call in the trace. If it is just slow, raise timeout_s."
         )
     else:
         cause = "No step completes: each action needs a next observation in the same episode."
     wanted = "an episode that ends" if rule == "episodes-fill" else f"{FRAGMENT_LENGTH} steps"
-    when = f"{trial.timeout_s:g} s" if trial.timed_out else f"{len(entries):,} calls"
+    when = f"{run.timeout_s:g} s" if run.timed_out else f"{len(entries):,} calls"
     actual = f"no batch to train on after {when}, with {steps:,} steps reported"
-    return failed(rule, wanted, actual, cause, trace(entries[-1:]))
+    return failed(rule, wanted, actual, cause, (entries[-1:]))
 
 
-def _logs(trial: Trial) -> Iterator[Result]:
+def _logs(run: CheckRun) -> Iterator[Result]:
     rule, wanted = "logged-actions-kept", "each logged action in the batch, with its observation"
-    if trial.swallowed_logs:
+    if run.swallowed_logs:
         yield failed(
             rule,
             wanted,
             "the call never reached ExternalEnv.log_action",
             "The subclass overrides log_action, and does not call super().log_action.",
-            trace(trial.swallowed_logs[:1]),
+            (run.swallowed_logs[:1]),
         )
-    elif strays := [step for step in _strays(trial) if step.logged]:
+    elif strays := [step for step in _strays(run) if step.logged]:
         actual = f"action {show(strays[0].action)} at {show(strays[0].observation)}, never logged"
-        yield failed(rule, wanted, actual, _runner_at_fault(trial))
-    elif any(step.logged for batch in trial.batches for step in batch):
+        yield failed(rule, wanted, actual, _runner_at_fault(run))
+    elif any(step.logged for batch in run.batches for step in batch):
         yield passed(rule)
 
 
-def _strays(trial: Trial) -> Iterator[SampledStep]:
+def _strays(run: CheckRun) -> Iterator[SampledStep]:
     """Sampled steps that the loop did not report, or not as often."""
-    assert trial.env is not None
-    spaces = state_of(trial.env).spaces
+    if not run.batches:
+        return
+    spaces = run.spaces
     tools = {
         key: (
             Validator(layouts.observation),
@@ -256,7 +263,7 @@ def _strays(trial: Trial) -> Iterator[SampledStep]:
         for key, layouts in spaces.layouts.items()
     }
 
-    def key_of_told(agent: Any, step: ToldStep) -> bytes:
+    def key_of_reported(agent: Any, step: ReportedStep) -> bytes:
         seen, done, scale = tools[spaces.key(agent)]
         action = (
             done.layout.nest(scale.to_policy(done.check(step.action, []))) if step.is_logged else ()
@@ -267,14 +274,14 @@ def _strays(trial: Trial) -> Iterator[SampledStep]:
         return _key(agent, observations, action)
 
     rewards: dict[bytes, list[np.float32 | None]] = defaultdict(list)
-    for episode in trial.told:
+    for episode in run.reported:
         # Which step a reward from another thread lands on depends on timing that we cannot see.
         in_order = len({entry.thread for step in episode.steps for entry in step.entries}) == 1
         for step in episode.complete_steps if episode.is_trained_on else ():
-            rewards[key_of_told(episode.agent, step)].append(
+            rewards[key_of_reported(episode.agent, step)].append(
                 np.float32(step.reward) if in_order else None
             )
-    for sampled in itertools.chain(*trial.batches):
+    for sampled in itertools.chain(*run.batches):
         action = sampled.action if sampled.logged else ()
         candidates = rewards[
             _key(sampled.agent, [sampled.observation, sampled.next_observation], action)
@@ -292,18 +299,18 @@ def _key(agent: Any, *nests: Any) -> bytes:
     )
 
 
-def _runner_at_fault(trial: Trial) -> str:
+def _runner_at_fault(run: CheckRun) -> str:
     return (
-        f"Not your loop: the runner for the {trial.stack} API stack has changed the data. Check "
+        f"Not your loop: the runner for the {run.stack} API stack has changed the data. Check "
         "that this Ray release is supported."
     )
 
 
-def _shutdown(trial: Trial) -> Iterator[Result]:
-    if trial.shutdown_problem is None:
+def _shutdown(run: CheckRun) -> Iterator[Result]:
+    if run.shutdown_problem is None:
         yield passed("clean-shutdown")
         return
-    refused = trial.timeline.refused_after_close
+    refused = run.log.refused_after_close
     if len(refused) > 1:
         cause = "The loop catches EnvClosed, as `except Exception` does, and goes on. Re-raise it."
     else:
@@ -312,4 +319,4 @@ def _shutdown(trial: Trial) -> Iterator[Result]:
             "waits for."
         )
     wanted = "close() returns, and run() has ended"
-    yield failed("clean-shutdown", wanted, trial.shutdown_problem, cause, trace(refused[:2]))
+    yield failed("clean-shutdown", wanted, run.shutdown_problem, cause, (refused[:2]))

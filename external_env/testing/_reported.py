@@ -1,15 +1,18 @@
-"""Reads a timeline as the episodes and steps that the loop has told of."""
+"""Reads a call log as the episodes and steps that the loop has reported."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from external_env.testing._timeline import Entry
+import numpy as np
+
+from external_env.testing._call_log import Entry
 
 
 @dataclass
-class ToldStep:
-    """An action, and what was told about it. Values are as the loop passed them."""
+class ReportedStep:
+    """An action, and what was reported about it. Values are as the loop passed them."""
 
     observation: Any
     action: Any
@@ -17,6 +20,7 @@ class ToldStep:
     """The action's call, its rewards and, once complete, the call with the next observation."""
     reward: float = 0.0
     next_observation: Any = None
+    action_logp: Any = None
 
     @property
     def is_complete(self) -> bool:
@@ -25,6 +29,11 @@ class ToldStep:
     @property
     def is_logged(self) -> bool:
         return self.entries[0].name == "log_action"
+
+    @property
+    def logp(self) -> float:
+        """The ``action_logp`` that came with a logged action, or NaN."""
+        return math.nan if self.action_logp is None else float(np.sum(self.action_logp))
 
     @property
     def is_last(self) -> bool:
@@ -36,29 +45,37 @@ class ToldStep:
 
 
 @dataclass
-class ToldEpisode:
+class ReportedEpisode:
     """With many agents, one agent's part in an episode."""
 
     start: Entry
     agent: Any = None
-    steps: list[ToldStep] = field(default_factory=list)
+    steps: list[ReportedStep] = field(default_factory=list)
     early_rewards: list[Entry] = field(default_factory=list)
     end: Entry | None = None
     is_marked_done: bool = False
     has_left: bool = False
+    is_marked_truncated: bool = False
+    serial: int = 0
+    """Numbers the episodes in the order that they started."""
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether it was cut off. Only for one that ``has_left``."""
+        return self.is_marked_truncated if self.is_marked_done else self.steps[-1].is_truncated
 
     @property
     def is_trained_on(self) -> bool:
         return bool(self.start.arguments.get("training_enabled", True))
 
     @property
-    def complete_steps(self) -> list[ToldStep]:
+    def complete_steps(self) -> list[ReportedStep]:
         return [step for step in self.steps if step.is_complete]
 
-    def earn(self, entry: Entry, reward: Any) -> None:
+    def add_reward(self, entry: Entry, reward: Any) -> None:
         if self.steps:
             step = self.steps[-1 if (late := entry.arguments.get("step")) is None else late]
-            step.reward += float(reward)
+            step.reward += float(np.sum(reward))
             # Before the call that completed the step, which must stay last.
             step.entries.insert(len(step.entries) - step.is_complete, entry)
         elif reward or not entry.has_many_agents:
@@ -76,18 +93,20 @@ class ToldEpisode:
         if is_last:
             self.has_left = True
         else:
-            self.steps.append(ToldStep(observation, action, [entry]))
+            logp = by_agent(entry, entry.arguments.get("action_logp")).get(self.agent)
+            self.steps.append(ReportedStep(observation, action, [entry], action_logp=logp))
 
 
-def told_episodes(entries: list[Entry]) -> list[ToldEpisode]:
+def reported_episodes(entries: list[Entry]) -> list[ReportedEpisode]:
     """In the order that they started. Calls that raised have changed nothing."""
-    episodes: list[dict[Any, ToldEpisode]] = []
-    latest: dict[Hashable, dict[Any, ToldEpisode]] = {}
+    episodes: list[dict[Any, ReportedEpisode]] = []
+    latest: dict[Hashable, dict[Any, ReportedEpisode]] = {}
     for entry in entries:
-        if entry.error is not None:
+        is_waiting = entry.name in ("get_action", "get_actions") and entry.result is None
+        if entry.error is not None or is_waiting:
             continue
         if entry.name == "start_episode":
-            episodes.append({None: ToldEpisode(entry)})
+            episodes.append({None: ReportedEpisode(entry, serial=len(episodes))})
             latest[entry.result] = episodes[-1]
             continue
         for episode_id, observation, action in addressed(entry):
@@ -96,19 +115,23 @@ def told_episodes(entries: list[Entry]) -> list[ToldEpisode]:
     return [part for parts in episodes for part in parts.values()]
 
 
-def _hear(parts: dict[Any, ToldEpisode], entry: Entry, observation: Any, action: Any) -> None:
+def _hear(parts: dict[Any, ReportedEpisode], entry: Entry, observation: Any, action: Any) -> None:
     arguments = entry.arguments
     is_reward = entry.name == "log_returns"
     given = by_agent(entry, arguments.get("reward") if is_reward else observation)
     for agent in given:
-        parts.setdefault(agent, ToldEpisode(parts[None].start, agent))
+        parts.setdefault(
+            agent, ReportedEpisode(parts[None].start, agent, serial=parts[None].serial)
+        )
     flags = [arguments.get(name) or {} for name in ("multiagent_done_dict", "truncated_dict")]
     for agent, part in parts.items():
         if not is_reward:
             part.observe(entry, given.get(agent), by_agent(entry, action).get(agent))
         elif agent in given:
-            part.earn(entry, given[agent])
-        part.is_marked_done |= any(each.get(agent) or each.get("__all__") for each in flags)
+            part.add_reward(entry, given[agent])
+        is_done, is_cut = (bool(each.get(agent) or each.get("__all__")) for each in flags)
+        if (is_done or is_cut) and not part.is_marked_done:
+            part.is_marked_done, part.is_marked_truncated = True, is_cut
         if entry.name == "end_episode":
             part.end = entry
 

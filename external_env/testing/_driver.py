@@ -1,0 +1,168 @@
+"""Chooses the actions of a check's runs, so that a run can be repeated or changed in one place."""
+
+import functools
+import re
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from external_env._core.layout import Batch, Leaf, Value
+from external_env._core.spaces import Agent, Layouts, Spaces
+from external_env._core.validation import Validator
+from external_env.testing._call_log import Entry
+from external_env.testing._reported import addressed, by_agent
+
+_MASK_NAME = re.compile("mask|legal|valid|avail", re.IGNORECASE)
+
+
+class Place(NamedTuple):
+    """Identifies a step in a way that does not depend on the caller's episode ids."""
+
+    episode: int
+    agent: Agent
+    t: int
+
+
+Chooser = Callable[[Place, Layouts, Value], Value]
+"""Returns the action for a step, given the agent's spaces and its observation."""
+
+
+@dataclass(frozen=True)
+class RandomActions:
+    """A uniformly random action that depends on the seed and the place alone. It obeys a mask.
+
+    Attributes:
+        is_alike: Every episode gets the same sequence of actions.
+        is_sticky: Actions are repeated for up to 64 steps, which explores further.
+    """
+
+    seed: int = 0
+    is_alike: bool = False
+    is_sticky: bool = False
+
+    def __call__(self, place: Place, layouts: Layouts, observation: Value) -> Value:
+        episode = 0 if self.is_alike else place.episode
+        t = place.t >> (episode % 7 if self.is_sticky else 0)
+        rng = np.random.default_rng([self.seed, episode, zlib.crc32(repr(place.agent).encode()), t])
+        layout = layouts.action
+        if (mask := action_mask(layouts, observation)) is not None:
+            (leaf,) = layout.leaves
+            picks = [rng.choice(np.flatnonzero(each)) if each.any() else 0 for each in mask]
+            return layout.value(
+                [(leaf.low + np.reshape(picks, leaf.shape)).astype(leaf.dtype)[None]]
+            )
+        return layout.value([_draw(leaf, rng)[None] for leaf in layout.leaves])
+
+
+def action_mask(layouts: Layouts, observation: Value) -> Batch | None:
+    """Returns the allowed values of each categorical action, if the observation has a mask."""
+    action, *others = layouts.action.leaves
+    if others or not (action.is_categorical and layouts.observation.is_nested):
+        return None
+    counts = np.ravel(action.high - action.low + 1)
+    for leaf, part in zip(
+        layouts.observation.leaves, layouts.observation.split(observation), strict=True
+    ):
+        if is_mask(leaf) and leaf.size == counts.sum():
+            return np.split(np.ravel(part) > 0, counts.cumsum()[:-1])
+    return None
+
+
+def is_mask(leaf: Leaf) -> bool:
+    return bool(leaf.path and _MASK_NAME.search(str(leaf.path[-1])))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_bounded(leaf: Leaf) -> bool:
+    return leaf.is_bounded
+
+
+def _draw(leaf: Leaf, rng: np.random.Generator) -> np.ndarray:
+    if _is_bounded(leaf):
+        width = leaf.high - leaf.low.astype(float) + (not leaf.is_continuous)
+        drawn = leaf.low + rng.random(leaf.shape) * width
+        return np.asarray(drawn if leaf.is_continuous else np.floor(drawn), leaf.dtype)
+    if not leaf.is_continuous:
+        return np.asarray(np.clip(rng.integers(-3, 4, leaf.shape), leaf.low, leaf.high), leaf.dtype)
+    share, low, high = rng.uniform(1e-9, 1, leaf.shape), leaf.low.astype(float), leaf.high
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    with np.errstate(invalid="ignore"):
+        choices = [low + share * (high - low), low - np.log(share), high + np.log(share)]
+    drawn = np.select([has_low & has_high, has_low, has_high], choices, ndtri(share))
+    return np.asarray(np.clip(drawn.astype(leaf.dtype), leaf.low, leaf.high))
+
+
+def following(policy: Callable[[Value], Value]) -> Chooser:
+    """Asks a user's function, which gets each observation in its space's own types."""
+
+    def choose(_: Place, layouts: Layouts, observation: Value) -> Value:
+        seen = layouts.observation.value(layouts.observation.batch(observation))
+        return layouts.action.value(Validator(layouts.action).check(policy(seen), []))
+
+    return choose
+
+
+class Driver:
+    """Answers a loop's requests for actions, and counts its steps. Any thread may use it.
+
+    Args:
+        choose: Its actions replace those of whatever serves the env. ``None`` keeps those.
+        is_enough: Is asked before each call whether the run should end.
+    """
+
+    def __init__(
+        self, spaces: Spaces, choose: Chooser | None, is_enough: Callable[["Driver"], bool]
+    ) -> None:
+        self.num_steps = self.num_ended = self.longest = self.num_started = 0
+        self.steps_at_first_end: int | None = None
+        self._spaces, self._choose, self._is_enough = spaces, choose, is_enough
+        self._open: dict[Hashable, tuple[int, Counter[Agent]]] = {}
+        self._counting = threading.Lock()
+        self.on_end: Callable[[], object] = lambda: None
+        """Is called during each ``end_episode``, on the caller's thread."""
+
+    @property
+    def has_enough(self) -> bool:
+        return self._is_enough(self)
+
+    def follow(self, entry: Entry, result: Any) -> Any:
+        with self._counting:
+            if entry.name == "start_episode":
+                self._open[result] = self.num_started, Counter()
+                self.num_started += 1
+            elif entry.name == "end_episode":
+                self._open.pop(entry.arguments["episode_id"], None)
+                self.on_end()
+                self.num_ended += 1
+                self.steps_at_first_end = self.steps_at_first_end or self.num_steps
+            elif entry.name == "get_actions":
+                return {i: self._act(entry, i, seen, result[i]) for i, seen, _ in addressed(entry)}
+            elif entry.name != "log_returns":
+                ((episode_id, observation, logged),) = addressed(entry)
+                if entry.name == "get_action":
+                    return self._act(entry, episode_id, observation, result)
+                for agent in by_agent(entry, logged):
+                    self._next_place(episode_id, agent)
+            return result
+
+    def _act(self, entry: Entry, episode_id: Hashable, observation: Value, served: Any) -> Any:
+        observations, actions = by_agent(entry, observation), by_agent(entry, served)
+        for agent in actions:
+            place = self._next_place(episode_id, agent)
+            if self._choose is not None:
+                layouts = self._spaces.layouts[self._spaces.key(agent)]
+                actions[agent] = self._choose(place, layouts, observations[agent])
+        return actions if entry.has_many_agents else actions[None]
+
+    def _next_place(self, episode_id: Hashable, agent: Agent) -> Place:
+        serial, counts = self._open.setdefault(episode_id, (-1, Counter()))
+        counts[agent] += 1
+        self.num_steps += 1
+        self.longest = max(self.longest, counts[agent])
+        return Place(serial, agent, counts[agent] - 1)

@@ -1,0 +1,1 @@
+"""The rules. Each module's ``check`` yields findings, and a report keeps each rule's worst."""

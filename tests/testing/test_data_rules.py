@@ -1,0 +1,137 @@
+"""The rules on the data find the corpus's mistakes, and leave its correct loops alone."""
+
+import functools
+import inspect
+
+import pytest
+
+from external_env import ConfigurationError
+from external_env.env import record
+from external_env.testing import (
+    ConformanceError,
+    Status,
+    SuspectWarning,
+    check_recording,
+    check_serving_env,
+)
+from external_env.testing._check_run import CheckRun
+from external_env.testing._driver import RandomActions
+from external_env.testing._report import DATA_RULES, REPLAY_RULES
+from tests.testing import corpus
+from tests.testing.corpus import MISTAKES, Loop, correct_loops, wrong_loops
+from tests.testing.power import findings, is_found
+from tests.testing.simulators import Drone, Picker, Tank
+
+# `make kit-power` runs every pair. Here, each mistake is made in one simulator.
+_PAIRS = {mistake: name for name, mistake in reversed(wrong_loops())} | {
+    "always truncates": "Drone"
+}
+_STYLES = ["masks", "sparse rewards", "CartPole-v1", "Shop asyncio", "Drone fallback"]
+_STYLES += ["Maze late on purpose", "Tank logged"]
+
+
+def test_every_rule_has_a_mistake():
+    assert {r for rules in MISTAKES.values() for r in rules.split()} == {*DATA_RULES, *REPLAY_RULES}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_is_found(mistake):
+    assert is_found(wrong_loops()[_PAIRS[mistake], mistake], mistake, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", _STYLES)
+def test_a_correct_loop_has_no_finding(name):
+    assert findings(correct_loops()[name], 0) == {}
+
+
+@pytest.mark.slow
+def test_a_fleet_of_long_episodes_passes_on_real_runners():
+    report = check_serving_env(correct_loops()["fleet of 100"], steps=2000, timeout_s=60)
+    assert (report.failures, report.suspects) == ([], [])
+
+
+def quick_check(simulator, mistake=None, **options):
+    return check_serving_env(
+        lambda: Loop(simulator, mistake), steps=400, stacks=["new"], timeout_s=60, **options
+    )
+
+
+def test_a_loop_without_rewards_fails():
+    assert [each.rule for each in quick_check(Tank, "logs no reward").failures] == [
+        "rewards-present"
+    ]
+
+
+def test_a_suspect_warns_fails_if_strict_and_can_be_accepted():
+    report = quick_check(Tank, "logs the total")
+    (result,) = report.suspects
+    assert (result.rule, report.ok, len(result.trace) > 2) == ("rewards-per-step", True, True)
+    path, line = result.location.rsplit(":", 1)
+    assert path == corpus.__file__
+    assert "self.log_returns(" in inspect.getsourcelines(corpus)[0][int(line) - 1]
+    assert "Saw 400 steps" in str(report)
+    with pytest.warns(SuspectWarning, match="running total"):
+        report.raise_for_failures()
+    with pytest.raises(ConformanceError):
+        quick_check(Tank, "logs the total", strict=True).raise_for_failures()
+    accepted = quick_check(Tank, "logs the total", strict=True, expect={result.rule: "It is wear."})
+    assert (accepted.ok, accepted.suspects, "It is wear." in str(accepted)) == (True, [], True)
+
+
+def test_a_failure_cannot_be_accepted():
+    assert not quick_check(Tank, "logs no reward", expect={"rewards-present": "Later."}).ok
+
+
+def test_a_policy_and_an_env_config_reach_the_env():
+    seen = set()
+
+    class Watched(Picker):
+        def advance(self, action, rng):
+            seen.add(int(action))
+            return super().advance(action, rng)
+
+    def make(config):
+        return corpus.SimpleServing(config["simulator"]())
+
+    report = check_serving_env(
+        make,
+        policy=lambda observation: observation["action_mask"].argmax(),
+        env_config={"simulator": Watched},
+        steps=200,
+        timeout_s=60,
+    )
+    assert (report.ok, seen) == (True, {0, 1, 2, 3})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"expect": {"reward-vary": "Why not."}}, "Did you mean 'rewards-vary'"),
+        ({"expect": {"rewards-vary": ""}}, "Give the reason"),
+        ({"steps": 0}, "steps is 0"),
+        ({"steps": 10**9}, "from 1 to 100,000"),
+    ],
+)
+def test_bad_arguments_raise(arguments, message):
+    with pytest.raises(ConfigurationError, match=message):
+        check_serving_env(functools.partial(Loop, Tank), **arguments)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [None, "logs the total", "terminates at the limit", "delays actions", "ignores actions"],
+)
+def test_a_recording_is_checked_by_the_same_rules(tmp_path, mistake):
+    def build():
+        env = Loop(Tank if mistake else Drone, mistake, logs=True)
+        record(env, tmp_path)
+        return env
+
+    CheckRun(RandomActions(), lambda driver: driver.num_steps >= 2100, 60).run(build)
+    report = check_recording(tmp_path, steps=2000)
+    found = [each for each in report if each.status in (Status.FAILED, Status.SUSPECT)]
+    assert [each.rule for each in found] == (MISTAKES[mistake].split() if mistake else [])
+    assert all(str(tmp_path) in each.location and "step" in each.location for each in found)
+    assert report.steps == 2000

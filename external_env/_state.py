@@ -2,12 +2,15 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from external_env._core.calls import CallValidator
 from external_env._core.collector import Collector
 from external_env._core.hooks import hook_of_new_envs, with_hook
 from external_env._core.messages import describe
+from external_env.errors import RecordingFailed
 
 if TYPE_CHECKING:
     from external_env._inference.actor import ExportedPolicy
@@ -39,6 +42,19 @@ class Runner(Protocol):
         """Raises ``CannotExport``. ``for_one_row`` asks for ONNX graphs with a batch size of 1."""
 
 
+@dataclass
+class TrainerStatus:
+    """What a training loop tells its servers, for their readiness route and their metrics."""
+
+    learner_problem: str | None = None
+    checkpoint_problem: str | None = None
+    checkpoint_time: float | None = None
+    """When the latest checkpoint was written, in Unix time."""
+    steps_trained: int = 0
+    steps_dropped: int = 0
+    """The steps that were sampled for an update that failed."""
+
+
 class Server(Protocol):
     """What a runner must tell and ask an env whose calls come over the network."""
 
@@ -46,6 +62,11 @@ class Server(Protocol):
         """Hears of the runner that has built the env, long before that samples it."""
 
     def listen(self) -> int: ...
+
+    def report(self, status: TrainerStatus) -> None: ...
+
+    def disconnect(self) -> None:
+        """Stops listening and cuts every connection, so that clients wait for a restart."""
 
     def sample_timeout_s(self) -> float:
         """Returns how long a remote runner may keep the trainer waiting for this env's steps."""
@@ -83,6 +104,13 @@ class EnvState:
             thread.join(timeout_s)
         self.collector.close_recorder()
         return thread is None or not thread.is_alive()
+
+    def shut_down(self) -> None:
+        """Closes the env at once. A server's clients are cut off first, to wait for a restart."""
+        if self.server is not None:
+            self.server.disconnect()
+        with suppress(RecordingFailed):  # The collector's ``recording`` says what went wrong.
+            self.close(timeout_s=0)
 
     def _run(self, run: Callable[[], object]) -> None:
         try:

@@ -38,7 +38,13 @@ const client = new PolicyClient(address, { token: process.env.EXTERNAL_ENV_TOKEN
 const returns = [];
 const mean = () => returns.slice(-100).reduce((a, b) => a + b, 0) / 100;
 while (mean() < stopReturn) {
-  returns.push(await play(client));
+  try {
+    returns.push(await play(client));
+  } catch (error) {
+    if (error.code !== "unknown_episode") throw error;
+    console.log("The server has restarted, so the episode is gone.");
+    continue;
+  }
   if (returns.length % 100 === 0) console.log(`${returns.length} episodes, mean return ${mean()}`);
 }
 console.log(`Reached ${mean()} after ${returns.reduce((a, b) => a + b)} steps.`);

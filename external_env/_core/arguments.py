@@ -11,7 +11,7 @@ from external_env._core.layout import Batch, Layout, ValidationError
 from external_env._core.messages import brief, call_error, unchanged
 from external_env._core.records import Info
 from external_env._core.spaces import ONLY_AGENT, Agent, Layouts
-from external_env._core.validation import Validator, numbers
+from external_env._core.validation import BeyondLimit, Validator, numbers
 
 # Learners compute in float32, where anything larger becomes infinity.
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
@@ -29,6 +29,8 @@ class Site(NamedTuple):
     def refuse(
         self, kind: type[errors.InvalidCall], problem: object, remedy: str
     ) -> errors.InvalidCall:
+        if isinstance(problem, BeyondLimit):
+            remedy = "fix the value, or raise the server's limits={'magnitude': ...}"
         return call_error(kind, self.call, self.episode_id, unchanged(problem, remedy), self.agent)
 
     def refuse_value(self, layout: Layout, problem: object) -> errors.InvalidCall:
@@ -137,5 +139,5 @@ def _number(value: Any, name: str, largest: float) -> float:
     if abs(number) > LARGEST_NUMBER:
         raise ValidationError(f"{name} is {number}, which float32 cannot represent")
     if abs(number) > largest:
-        raise ValidationError(f"{name} is {number}, beyond the limit of {largest:g}")
+        raise BeyondLimit(f"{name} is {number}, beyond the limit of {largest:g}")
     return number

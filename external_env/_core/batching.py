@@ -53,6 +53,8 @@ class Batcher:
         self.missing = 0
         """How much the expected batch still lacks. It is 0 while no batch is expected."""
         self.weights_epoch = 0
+        self.num_taken = self.num_discarded = 0
+        """How many steps have left in batches, and how many were dropped instead."""
         self._buffer, self._rules, self._has_many_agents = buffer, rules, has_many_agents
         self._keeps = rules.keeps
         self._size: BatchSize | None = None
@@ -114,9 +116,15 @@ class Batcher:
     def discard(self, episode: EpisodeState) -> None:
         """Drops the steps that an episode has waiting."""
         if episode in self._waiting:
+            self.num_discarded += self._waiting[episode]
             for fragment in self._cut(episode, None).fragments:
                 self._buffer.release(fragment.trajectory)
             self.expect(self._size)
+
+    def count_untaken(self, coming: Sequence[Event]) -> int:
+        """Returns how many steps are waiting, with those that these events will make ready."""
+        finals = {e.trajectory: e.num_final for e in coming if self.keeps(e.trajectory.episode)}
+        return self._num_waiting + sum(final - own.num_ready for own, final in finals.items())
 
     def is_stale(self, episode: EpisodeState) -> bool:
         return episode.weights_epoch not in (None, self.weights_epoch)
@@ -145,6 +153,12 @@ class Batcher:
 
     def take(self, size: BatchSize) -> list[EpisodePart]:
         """Removes one batch, or as much of one as there is. The fragments are not yet gathered."""
+        before = self._num_waiting
+        parts = self._take(size)
+        self.num_taken += before - self._num_waiting
+        return parts
+
+    def _take(self, size: BatchSize) -> list[EpisodePart]:
         parts, self._ended_without_steps = self._ended_without_steps, []
         missing = size.amount
         if size.unit is Unit.STEPS:

@@ -29,6 +29,7 @@ from external_env._core.records import (
     Fragment,
     Info,
     PolicyOutput,
+    RecordingStatus,
 )
 from external_env._core.spaces import Agent
 
@@ -72,6 +73,7 @@ class Collector:
         self.slows_callers = True
         """Off where the callers share one thread. They must then look at ``has_room``."""
         self.is_sampled = False
+        self.recording = RecordingStatus()
         self.lock = threading.Lock()
         self._max_backlog = max_backlog
         self._queue: deque[Call | Notice] = deque()
@@ -104,6 +106,12 @@ class Collector:
     def has_room(self) -> bool:
         is_full = self.backlog >= self._max_backlog or self._is_recorder_behind()
         return not is_full or self.is_closed
+
+    def count_untaken(self) -> int:
+        """Returns how many final steps of training episodes are in no batch yet."""
+        with self.lock:
+            notices = [item for item in self._queue if isinstance(item, Notice)]
+            return self.batcher.count_untaken([e for each in notices for e in each.events])
 
     # The callers' side.
 
@@ -353,6 +361,10 @@ class Collector:
 
     def respond(self, call: Call) -> None:
         """Stores a request's actions, and wakes its caller."""
+        if call.is_provisional:
+            self.episodes.settle(call, "cancel")
+            self._settle(call)
+            return
         self.episodes.settle(call, "respond")
         for observations in call.observations:
             self.buffer.add(observations)

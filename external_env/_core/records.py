@@ -219,6 +219,19 @@ class Call:
     is_done: bool = False
     error: BaseException | None = None
     on_done: Callable[[], object] | None = None
+    is_provisional: bool = False
+    """The policy chooses, but nothing is stored. The actions count only if they are logged."""
+
+
+@dataclass(slots=True)
+class RecordingStatus:
+    """What a recorder reports of its work."""
+
+    is_optional: bool = False
+    """Whether calls are accepted while steps cannot be written."""
+    problem: str | None = None
+    steps_written: int = 0
+    steps_dropped: int = 0
 
 
 @dataclass(slots=True, eq=False)

@@ -128,8 +128,9 @@ class Sampler:
                 if not call.is_done:  # Its caller may have stopped waiting meanwhile.
                     collector.respond(call)
         if policy.is_stateful:
-            policy.rollback(_events([o for c in calls if c.error for o in c.observations]))
-            policy.commit(_events([o for c in calls if not c.error for o in c.observations]), None)
+            stored = [c for c in calls if not (c.error or c.is_provisional)]
+            policy.rollback(_events([o for c in calls if c not in stored for o in c.observations]))
+            policy.commit(_events([o for c in stored for o in c.observations]), None)
         return None
 
     def _prepare(self, calls: list[Call]) -> list[Call]:

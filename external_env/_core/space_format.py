@@ -17,6 +17,7 @@ _FIELDS = {
     "Dict": {"spaces"},
     "Tuple": {"spaces"},
 }
+_PAIR = ("action_space", "observation_space")
 
 
 def to_json(described: Spaces) -> dict[str, Any]:
@@ -33,8 +34,13 @@ def from_json(document: Any) -> Spaces:
     """``agents`` is absent, ``"any"``, a list of ids, or a list of ids with their own spaces."""
     if not isinstance(document, dict):
         raise ConfigurationError(f"The spaces are {brief(document)}, not a JSON object.")
+    _refuse_other_keys(document, "The spaces have", "agents")
     agents = document.get("agents")
     if isinstance(agents, list) and agents and all(isinstance(each, dict) for each in agents):
+        if shared := sorted(document.keys() & _PAIR):
+            raise ConfigurationError(f"Each agent has its own spaces, so leave out {shared}.")
+        for i, each in enumerate(agents):
+            _refuse_other_keys(each, f"agents[{i}] has", "id")
         ids = [each.get("id") for each in agents]
         pairs = [_pair(each, f"agents[{i}].") for i, each in enumerate(agents)]
         return Spaces.listed(ids, pairs)
@@ -48,11 +54,24 @@ def from_json(document: Any) -> Spaces:
     return Spaces.listed(agents, [(action, observation)] * len(agents))
 
 
+def _refuse_other_keys(document: dict[str, Any], subject: str, extra: str) -> None:
+    known = [*_PAIR, extra]
+    if unknown := sorted(document.keys() - known):
+        raise ConfigurationError(f"{subject} the unknown keys {unknown}. The keys are {known}.")
+
+
 def _pair(document: dict[str, Any], path: str) -> tuple[Space[Any], Space[Any]]:
-    action, observation = (
-        _load(document.get(name), path + name) for name in ("action_space", "observation_space")
-    )
+    action, observation = (_load(document.get(name), path + name) for name in _PAIR)
     return action, observation
+
+
+def _whole(value: Any, path: str) -> Any:
+    """Returns a number, or nested lists of them, as integers. 3.0 counts as 3."""
+    if isinstance(value, list):
+        return [_whole(each, f"{path}[{i}]") for i, each in enumerate(value)]
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return int(value)
+    raise ConfigurationError(f"{path} is {brief(value)}, but it must be a whole number.")
 
 
 def _dump(space: Any) -> dict[str, Any]:
@@ -101,6 +120,10 @@ def _load(document: Any, path: str) -> Space[Any]:
 
 
 def _build(kind: str, fields: dict[str, Any], path: str) -> Space[Any]:
+    for name in {"n", "nvec", "spaces"} & _FIELDS[kind] - fields.keys():
+        raise ConfigurationError(f'{path} is a {kind}, so it needs the key "{name}".')
+    for name in fields.keys() & {"n", "nvec", "start", "shape"}:
+        fields[name] = _whole(fields[name], f"{path}.{name}")
     if kind == "Dict":
         children = fields["spaces"].items()
         return spaces.Dict([(key, _load(child, f"{path}.{key}")) for key, child in children])
@@ -113,10 +136,15 @@ def _build(kind: str, fields: dict[str, Any], path: str) -> Space[Any]:
         return space
     dtype = np.dtype(fields.get("dtype", "float32"))
     low, high = (np.array(fields.get(name), object) for name in ("low", "high"))
-    shape = tuple(fields["shape"]) if "shape" in fields else np.broadcast(low, high).shape or (1,)
+    shape = np.broadcast(low, high).shape or (1,)
+    if "shape" in fields:
+        shape = tuple(np.atleast_1d(fields["shape"]).tolist())
     bounds = []
-    for bound, infinity in (low, -np.inf), (high, np.inf):
+    for name, bound, infinity in ("low", low, -np.inf), ("high", high, np.inf):
         is_open = np.equal(bound, None)  # type: ignore[call-overload]
+        if dtype.kind in "iu":
+            for each in bound[~is_open]:
+                _whole(each, f"{path}.{name}")
         bound[is_open] = infinity
         exact = bound.astype(float if is_open.any() and dtype.kind != "f" else dtype)
         bounds.append(np.broadcast_to(exact, shape).copy())

@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Sequence
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,11 @@ from external_env._core.messages import brief
 
 # Up to this length, plain Python compares a vector faster than NumPy does.
 _SHORT = 32
+_ROUNDING = float(np.finfo(np.float32).eps)
+
+
+class BeyondLimit(ValidationError):
+    """A number is too large for a server, though its space allows it."""
 
 
 class Validator:
@@ -105,10 +112,13 @@ class _LeafValidator:
             )
         copy = given.copy() if given.dtype == leaf.dtype else _cast(given, leaf.dtype, label)
         unusual = (copy < self._least) | (copy > self._most)
+        if unusual.any() and copy.dtype.kind == "f":
+            copy = _without_rounding_errors(copy, leaf)
+            unusual = (copy < self._least) | (copy > self._most)
         if not unusual.any():
             return copy
         if largest and (unusual & (np.abs(copy, dtype=float) > largest)).any():
-            raise ValidationError(f"{label} holds a number beyond the limit of {largest:g}")
+            raise BeyondLimit(f"{label} holds a number beyond the limit of {largest:g}")
         place = tuple(int(i) for i in np.argwhere(unusual)[0])
         index = str(list(place)) if place else ""
         out_of_bounds.append(f"{label}{index} is {copy[place]!s}, outside {brief(leaf.space)}")
@@ -119,6 +129,8 @@ def numbers(value: Any, label: str, *, must_be_finite: bool = True) -> np.ndarra
     """Returns the value as an array of real numbers, which is not necessarily a copy."""
     try:
         array = np.asarray(value)
+        if array.dtype.kind == "O" and _holds_exact_numbers(array):
+            array = array.astype(float)
     except Exception as error:  # Ragged lists, and whatever a foreign __array__ raises.
         raise ValidationError(f"{label} cannot be read as an array ({error})") from None
     if array.dtype.kind not in "biuf":
@@ -126,6 +138,22 @@ def numbers(value: Any, label: str, *, must_be_finite: bool = True) -> np.ndarra
     if must_be_finite and array.dtype.kind == "f" and not np.isfinite(array).all():
         raise ValidationError(f"{label} holds {'NaN' if np.isnan(array).any() else 'infinity'}")
     return array
+
+
+def _holds_exact_numbers(array: np.ndarray) -> bool:
+    """Whether it holds only numbers, some of them of the kinds that NumPy does not convert."""
+    items, exact = array.ravel().tolist(), Decimal | Fraction
+    return any(isinstance(each, exact) for each in items) and all(
+        isinstance(each, exact | int | float | np.integer | np.floating) for each in items
+    )
+
+
+def _without_rounding_errors(values: np.ndarray, leaf: Leaf) -> np.ndarray:
+    """Moves a number onto its bound if it misses that by a rounding error, as 0.3 - 0.1 - 0.2."""
+    nearest = np.clip(values, leaf.low, leaf.high)
+    with np.errstate(all="ignore"):
+        scale = np.maximum(np.abs(nearest), np.minimum(1.0, leaf.high - leaf.low))
+        return np.where(np.abs(values - nearest) <= _ROUNDING * scale, nearest, values)
 
 
 def _finite(bound: np.ndarray, limit: float) -> np.ndarray:

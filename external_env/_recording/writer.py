@@ -2,10 +2,12 @@
 
 import atexit
 import itertools
+import logging
 import os
 import threading
 import time
 import uuid
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +22,10 @@ from external_env.errors import ConfigurationError, RecordingFailed
 
 _BYTES_IN_A_FILE = 2**25
 _MOST_STEPS_IN_A_FILE = 50_000
+# Where calls go on while nothing can be written, so many files' worth of steps stay in memory.
+_FILES_KEPT = 4
+
+_log = logging.getLogger(__name__)
 
 
 class ParquetRecorder:
@@ -39,15 +45,16 @@ class ParquetRecorder:
         # Sorted by name, each writer's files come together and in order.
         self._name = time.strftime("%Y%m%dT%H%M%S-", time.gmtime()) + uuid.uuid4().hex[:12]
         self._files = itertools.count()
-        self._unwritten: list[Fragment] = []
-        self._has_failed = self._is_closed = False
+        self._unwritten: deque[list[Fragment]] = deque()
+        """The steps of each file that is still to be written."""
+        self._status, self._is_closed = collector.recording, False
         self._writing, self._is_due = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
 
     def check(self) -> None:
         if self._thread is None:
             self._start()
-        if self._has_failed:
+        if self._status.problem and not self._status.is_optional:
             self.flush()
 
     def wake(self) -> None:
@@ -80,35 +87,59 @@ class ParquetRecorder:
                 self.flush()
 
     def flush(self) -> None:
+        status = self._status
         with self._writing:
             try:
-                self._write_unwritten()  # What an earlier attempt left.
-                self._unwritten = self._collector.take_unrecorded()
+                if not status.is_optional:  # Otherwise the collector must never fill up.
+                    self._write_unwritten()
+                if fragments := self._collector.take_unrecorded():
+                    self._unwritten.append(fragments)
                 self._write_unwritten()
-                self._has_failed = False
             except Exception as error:
-                self._has_failed = True
-                count = sum(fragment.size for fragment in self._unwritten)
-                raise RecordingFailed(
-                    f"Cannot write to the recording in {self._folder}: {error}. "
-                    f"{count:,} steps are kept in memory, and calls refused, until it works."
-                ) from error
+                raise RecordingFailed(self._note_failure(error)) from error
+            if status.problem and status.is_optional:
+                _log.warning("The recording in %s is being written again.", self._folder)
+            status.problem = None
+
+    def _note_failure(self, error: Exception) -> str:
+        status, count = self._status, sum(map(_count_steps, self._unwritten))
+        while status.is_optional and count > _FILES_KEPT * self.steps_per_file:
+            dropped = _count_steps(self._unwritten.popleft())
+            status.steps_dropped += dropped
+            count -= dropped
+        calls = "serving goes on" if status.is_optional else "calls refused"
+        outlook = f"are kept in memory, and {calls}, until it works"
+        if status.is_optional and self._is_closed:
+            count, outlook = count + status.steps_dropped, "are missing from it"
+        problem = (
+            f"Cannot write to the recording in {self._folder}: {error}. {count:,} steps {outlook}."
+        )
+        if status.is_optional and not status.problem:
+            _log.error(problem)
+        status.problem = problem
+        return problem
 
     def _write_unwritten(self) -> None:
-        if not self._unwritten:
-            return
+        while self._unwritten:
+            self._write(self._unwritten[0])
+            self._status.steps_written += _count_steps(self._unwritten.popleft())
+
+    def _write(self, fragments: list[Fragment]) -> None:
         # Readers of Parquet folders pass over a name that begins with a dot.
         partial = self._folder / f".{self._name}.partial"
         try:
             with partial.open("wb") as file:
-                steps = table.to_table(self._spaces, self._unwritten, self._name[-12:])
+                steps = table.to_table(self._spaces, fragments, self._name[-12:])
                 pyarrow.parquet.write_table(steps, file)
                 file.flush()
                 os.fsync(file.fileno())
             partial.rename(self._folder / f"{self._name}-{next(self._files):08}.parquet")
         finally:
             partial.unlink(missing_ok=True)
-        self._unwritten = []
+
+
+def _count_steps(fragments: list[Fragment]) -> int:
+    return sum(fragment.size for fragment in fragments)
 
 
 def _prepare(folder: Path, spaces: Spaces) -> None:

@@ -2,13 +2,16 @@
 
 import asyncio
 import functools
+import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from external_env.errors import EnvClosed
-from external_env.net._wire.protocol import MAX_CHANNELS
 from external_env.net.client import PolicyClient
+
+# Threads are made as they are needed. A call that had to queue for one could miss its deadline.
+_MOST_THREADS = 10_000
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -23,7 +26,7 @@ def _awaitable(
     ) -> _Result:
         bound = functools.partial(method, self._client, *args, **kwargs)
         try:
-            future = self._threads.submit(bound)
+            future = self._own_threads().submit(bound)
         except RuntimeError:
             raise EnvClosed(f"{method.__name__}: the client was closed.") from None
         return await asyncio.wrap_future(future)
@@ -39,7 +42,17 @@ class AsyncPolicyClient:
 
     def __init__(self, address: str, *args: Any, **kwargs: Any) -> None:
         self._client = PolicyClient(address, *args, **kwargs)
-        self._threads = ThreadPoolExecutor(MAX_CHANNELS, "external-env: client")
+        self._threads: dict[int, ThreadPoolExecutor] = {}
+
+    @property
+    def lost_episodes(self) -> int:
+        return self._client.lost_episodes
+
+    def _own_threads(self) -> ThreadPoolExecutor:
+        """A forked process does not inherit its parent's threads."""
+        if (pid := os.getpid()) not in self._threads:
+            self._threads = {pid: ThreadPoolExecutor(_MOST_THREADS, "external-env: client")}
+        return self._threads[pid]
 
     start_episode = _awaitable(PolicyClient.start_episode)
     get_action = _awaitable(PolicyClient.get_action)
@@ -51,7 +64,7 @@ class AsyncPolicyClient:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._client.close)
-        await asyncio.to_thread(self._threads.shutdown)
+        await asyncio.to_thread(self._own_threads().shutdown)
 
     async def __aenter__(self) -> "AsyncPolicyClient":
         return self

@@ -1,18 +1,24 @@
 """The calls of ``ExternalEnv``, made on a ``PolicyServer``."""
 
 import functools
+import math
+import numbers
+import os
 import ssl
 import threading
+import time
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar, cast
 
 from external_env._core import space_format
 from external_env._core.calls import CallValidator, validator_for
 from external_env._core.hooks import hook_of_new_envs, with_hook
-from external_env.errors import ConfigurationError
+from external_env.errors import ConfigurationError, ExternalEnvError, InvalidCall
 from external_env.net._client.local import LocalBackend
 from external_env.net._client.pool import ConnectionPool
 from external_env.net._client.remote import RemoteBackend
+from external_env.net._client.waiting import deadline
 
 # With many agents, an env's calls have other names for these arguments. A client takes both.
 _NAMES_FOR_MANY_AGENTS = {
@@ -22,31 +28,70 @@ _NAMES_FOR_MANY_AGENTS = {
     "info_dict": "info",
 }
 
+# Closing takes a few round trips, so it is given this long even if the calls' timeout is shorter.
+_LEAST_CLOSING_S = 1.0
+
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def _takes_either_name(method: _Method) -> _Method:
+def _client_call(method: _Method) -> _Method:
+    """Starts a call's deadline, and lets it take either name for an argument."""
+
     @functools.wraps(method)
     def call(client: "PolicyClient", /, *args: Any, **kwargs: Any) -> Any:
-        for name in kwargs.keys() & _NAMES_FOR_MANY_AGENTS if kwargs else ():
-            if _NAMES_FOR_MANY_AGENTS[name] not in kwargs:
-                kwargs[_NAMES_FOR_MANY_AGENTS[name]] = kwargs.pop(name)
-        return method(client, *args, **kwargs)
+        timeout_s = client._external_env.timeout_s
+        if kwargs:
+            for name in kwargs.keys() & _NAMES_FOR_MANY_AGENTS:
+                if _NAMES_FOR_MANY_AGENTS[name] not in kwargs:
+                    kwargs[_NAMES_FOR_MANY_AGENTS[name]] = kwargs.pop(name)
+            timeout_s = _checked_timeout(kwargs.get("timeout_s"), InvalidCall) or timeout_s
+        if timeout_s is None:
+            return method(client, *args, **kwargs)
+        token = deadline.set(time.monotonic() + timeout_s)
+        try:
+            return method(client, *args, **kwargs)
+        finally:
+            deadline.reset(token)
 
     return cast(_Method, call)
+
+
+def _checked_timeout(value: Any, kind: type[ExternalEnvError]) -> float | None:
+    if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
+        raise kind(f"timeout_s is {value!r}. Pass seconds above 0, or None.")
+    return None if value is None else float(value)
 
 
 class _ClientState:
     """All that a client holds. It learns the spaces from the server, and so connects for them."""
 
     def __init__(
-        self, pool: ConnectionPool, local_options: tuple[float | None, int | None] | None
+        self,
+        make_pool: Callable[[], ConnectionPool],
+        local_options: tuple[float | None, int | None] | None,
+        timeout_s: float | None,
     ) -> None:
-        self.pool, self._local_options = pool, local_options
+        self._make_pool, self._local_options, self.timeout_s = make_pool, local_options, timeout_s
         self._hook = hook_of_new_envs.get()
+        self._begin()
+        _clients.add(self)
+
+    def _begin(self) -> None:
+        self.pool = self._make_pool()
         self.backend: RemoteBackend | None = None
         self._calls: CallValidator | None = None
         self._lock = threading.Lock()
+        self.num_forks = 0
+
+    def begin_in_child(self) -> None:
+        """Makes this copy a client of its own, with its own identity and its own exploration."""
+        self.pool.forget_sockets()
+        was_closed = self.pool.monitor.closed.is_set()
+        if self._local_options is not None and (seed := self._local_options[1]) is not None:
+            self._local_options = self._local_options[0], abs(hash((seed, self.num_forks)))
+        self._begin()
+        if was_closed:
+            self.pool.close()
 
     @property
     def calls(self) -> CallValidator:
@@ -68,11 +113,29 @@ class _ClientState:
             return self._calls
 
 
+_clients: "weakref.WeakSet[_ClientState]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    for state in list(_clients):
+        state.num_forks += 1
+
+
+def _after_fork() -> None:
+    for state in list(_clients):
+        state.begin_in_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
 class PolicyClient:
     """Has the calls of ``ExternalEnv``, with dicts by agent if the server has many agents.
 
     Any thread may use it. It connects with its first call, and again whenever the connection is
-    lost; every call counts once. ``close()`` it, or use it in a ``with`` block.
+    lost; every call counts once. ``close()`` it, or use it in a ``with`` block. After a
+    ``fork()``, the child's copy is a new client that has no episodes.
 
     Args:
         address: Such as ``"http://127.0.0.1:9900"``. With several runners, the first one's.
@@ -82,9 +145,15 @@ class PolicyClient:
             They are also fetched as soon as the server is seen to be ``max_policy_lag`` ahead.
         token: The server's.
         tls: For an ``https`` address whose certificate the system does not trust.
-        retry_timeout_s: How long the server may be away before ``ServerUnreachable`` is raised.
+        retry_timeout_s: How long the server may show no sign of life before a waiting call raises
+            ``ServerUnreachable``. A server that is only busy is waited for.
+        timeout_s: The longest that any call takes. ``get_action`` then raises ``ActionTimeout``
+            and leaves the episode unchanged. A call that needs no answer returns, and is
+            delivered in the background.
         seed: For the exploration of local inference.
     """
+
+    _external_env: _ClientState
 
     def __init__(
         self,
@@ -95,47 +164,72 @@ class PolicyClient:
         token: str | None = None,
         tls: ssl.SSLContext | None = None,
         retry_timeout_s: float = 60.0,
+        timeout_s: float | None = None,
         seed: int | None = None,
     ) -> None:
         if inference_mode not in ("remote", "local"):
             raise ConfigurationError(
                 f"inference_mode is {inference_mode!r}. Choose 'remote' or 'local'."
             )
+        if not (isinstance(retry_timeout_s, numbers.Real) and retry_timeout_s >= 0):
+            raise ConfigurationError(f"retry_timeout_s is {retry_timeout_s!r}. Pass 0 or more.")
         self._external_env = _ClientState(
-            ConnectionPool(address, token, tls, retry_timeout_s),
+            functools.partial(ConnectionPool, address, token, tls, retry_timeout_s),
             (update_interval, seed) if inference_mode == "local" else None,
+            _checked_timeout(timeout_s, ConfigurationError),
         )
 
     @property
+    @_client_call
     def action_space(self) -> Any:
         """The server's. Reading it connects."""
         return self._external_env.calls.spaces.as_declared()[0]
 
     @property
+    @_client_call
     def observation_space(self) -> Any:
         return self._external_env.calls.spaces.as_declared()[1]
 
+    @property
+    def lost_episodes(self) -> int:
+        """How many episodes were cut short here, as by a restart, and may have lost steps."""
+        backend = self._external_env.backend
+        return 0 if backend is None else backend.sender.lost_episodes
+
+    @_client_call
     def start_episode(
         self, episode_id: Hashable | None = None, training_enabled: bool = True
     ) -> Any:
         """Ids are this client's own: another may use the same."""
         return self._external_env.calls.start_episode(episode_id, training_enabled)
 
-    @_takes_either_name
-    def get_action(self, episode_id: Hashable, observation: Any) -> Any:
-        """Like every call, raises ``EpisodeEnded`` if the server has restarted since the start."""
+    @_client_call
+    def get_action(
+        self, episode_id: Hashable, observation: Any, *, timeout_s: float | None = None
+    ) -> Any:
+        """Returns the policy's action. ``timeout_s`` replaces the client's for this call.
+
+        Raises:
+            ActionTimeout: No action came in time. The episode is unchanged, so you can act
+                yourself and call ``log_action``.
+            EpisodeEnded: The server has restarted since the episode began. Any call may raise it.
+        """
         return self._external_env.calls.get_action(episode_id, observation)
 
-    def get_actions(self, observations: Mapping[Any, Any]) -> dict[Any, Any]:
+    @_client_call
+    def get_actions(
+        self, observations: Mapping[Any, Any], *, timeout_s: float | None = None
+    ) -> dict[Any, Any]:
+        """Is ``get_action`` for several episodes. All get an action, or none does."""
         return self._external_env.calls.get_actions(observations)
 
-    @_takes_either_name
+    @_client_call
     def log_action(
         self, episode_id: Hashable, observation: Any, action: Any, *, action_logp: Any = None
     ) -> None:
         self._external_env.calls.log_action(episode_id, observation, action, action_logp)
 
-    @_takes_either_name
+    @_client_call
     def log_returns(
         self,
         episode_id: Hashable,
@@ -151,13 +245,18 @@ class PolicyClient:
             episode_id, reward, info, step, multiagent_done_dict, truncated_dict
         )
 
-    @_takes_either_name
+    @_client_call
     def end_episode(
         self, episode_id: Hashable, observation: Any, *, truncated: bool = False
     ) -> None:
-        """When it returns, the server has the whole episode."""
+        """Waits until the server has the whole episode.
+
+        It returns sooner at ``timeout_s``, or with local inference while the server is away. The
+        episode is then delivered in the background.
+        """
         self._external_env.calls.end_episode(episode_id, observation, truncated)
 
+    @_client_call
     def update_policy_weights(self) -> None:
         """Fetches the weights now. With remote inference there is nothing to do."""
         state = self._external_env
@@ -165,10 +264,15 @@ class PolicyClient:
             state.backend.update_policy()
 
     def close(self) -> None:
-        """Ends the open episodes as truncated, and wakes waiting calls with ``EnvClosed``."""
+        """Ends the open episodes as truncated, and wakes waiting calls with ``EnvClosed``.
+
+        It first delivers what is left, until no episode has got through for ``timeout_s``, or
+        without one for ``retry_timeout_s``. It allows at least a second.
+        """
         state = self._external_env
         if state.backend is not None:
-            state.backend.close()
+            patience_s = min(state.timeout_s or math.inf, state.pool.monitor.retry_timeout_s)
+            state.backend.close(max(patience_s, _LEAST_CLOSING_S))
         state.pool.close()
 
     def __enter__(self) -> "PolicyClient":

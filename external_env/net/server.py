@@ -69,6 +69,7 @@ class PolicyServer(ExternalEnv):
         super().__init__(action_space, observation_space, **options)
         state = state_of(self)
         state.collector.slows_callers = False
+        state.collector.recording.is_optional = True
         strict, own_limits = bool(options["strict"]), _limits(limits or {})
         welcome = wire.Welcome(
             wire.VERSION,

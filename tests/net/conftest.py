@@ -3,13 +3,16 @@ import threading
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
+import msgspec
 import pytest
 from gymnasium import spaces
 
 from external_env import PolicyClient, PolicyServer, ServingFinished
+from external_env.rllib._sampling import sampling_of
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import Rig
 from tests.helpers import LONG_WAIT_S, NUMBER
+from tests.net.process import ACTIONS, OBSERVATIONS, ServerProcess
 
 
 class Served:
@@ -66,3 +69,17 @@ def serve():
 @pytest.fixture(params=["remote", "local"])
 def mode(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def exported_policy():
+    """A real runner's policy for the spaces of ``ServerProcess``, as it goes over the wire."""
+    with Rig(PolicyServer(ACTIONS, OBSERVATIONS, port=0), policy=PGTorchRLModule) as rig:
+        return msgspec.msgpack.encode(sampling_of(rig.runner).export_policy(False).to_builtins())
+
+
+@pytest.fixture
+def server_process(tmp_path, exported_policy):
+    (tmp_path / "policy").write_bytes(exported_policy)
+    with ServerProcess(tmp_path) as server:
+        yield server

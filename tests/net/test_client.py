@@ -128,16 +128,26 @@ def test_a_bad_call_fails_at_once_and_changes_nothing(serve, call, error, messag
     assert transitions(served.steps()) == [(0, 0, 1)]
 
 
-def test_a_call_too_large_to_send_loses_no_reward(serve):
+def test_a_call_too_large_for_one_request_is_split(serve):
     served = serve(observation_space=spaces.Box(0, 1, (100,)), limits={"message_bytes": 700})
-    client, observation = served.client(), np.zeros(100)
-    for episode in "ab":
-        client.get_action(client.start_episode(episode), observation)
-    client.log_returns("a", 1)
+    client, episodes = served.client(), [0, 1, 2]
+    for episode in episodes:
+        client.get_action(client.start_episode(episode), np.zeros(100))
+        client.log_returns(episode, episode)
+    actions = client.get_actions({each: np.full(100, each / 2) for each in episodes})
+    for episode in episodes:
+        client.log_returns(episode, 10 + episode)
+        client.end_episode(episode, np.zeros(100))
+    steps = sorted(served.steps(), key=lambda step: step.reward)
+    assert [step.reward for step in steps] == [0, 1, 2, 10, 11, 12]
+    assert {2 * step.observation[0]: step.action for step in steps[3:]} == actions
+
+
+def test_an_observation_too_large_to_send_is_refused(serve):
+    served = serve(observation_space=spaces.Box(0, 1, (200,)), limits={"message_bytes": 700})
+    client = served.client()
     with pytest.raises(ee.BadRequest, match="the server's limit is 700"):
-        client.get_actions(dict.fromkeys("ab", observation))
-    client.end_episode("a", observation)
-    assert [step.reward for step in served.steps()] == [1]
+        client.get_actions({client.start_episode(): np.zeros(200)})
 
 
 def test_after_a_time_out_the_episode_goes_on(serve):

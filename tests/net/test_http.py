@@ -171,7 +171,10 @@ def calls(draw):
 @pytest.mark.parametrize("agents", [None, ["a"]])
 def test_no_message_harms_the_server_or_the_learner(serve, agents):
     """``make fuzz`` runs this for longer."""
-    served, opening = serve(agents=agents), [{"call": "start_episode", "episode_id": "e"}]
+    served, opening = (
+        serve(agents=agents, limits={"magnitude": 1e6}),
+        [{"call": "start_episode", "episode_id": "e"}],
+    )
 
     @settings(max_examples=10 * settings().max_examples, suppress_health_check=list(HealthCheck))
     @given(st.lists(calls(), max_size=6), st.integers(0, 200), st.binary(max_size=3))

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import threading
-import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from external_env.rllib import recipe
 from external_env.rllib._sampling import Progress
 from external_env.rllib._training import Goal, iterations, server_addresses, stop_serving
 from tests.helpers import LONG_WAIT_S, assert_one_line, wait_until
+from tests.net.process import read
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -105,11 +105,6 @@ def test_remote_runners_share_clients_that_know_one_address(
     assert (len(set(addresses)), sum(is_busy)) == (runners, clients)
     algo.stop()
     assert all(isinstance(each.exception(LONG_WAIT_S), EnvClosed | OSError) for each in loops)
-
-
-def read(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
-        return response.read().decode()
 
 
 def stored_steps(folder):

@@ -16,17 +16,22 @@ import numpy as np
 from external_env._core.layout import Batch, ValidationError, join
 from external_env._core.messages import call_error
 from external_env._core.records import Call, Observations, PolicyOutput, Trajectory
-from external_env._core.spaces import Layouts, Spaces
+from external_env._core.spaces import Spaces
 from external_env._inference.actor import DIST_INPUTS, Actor, ExportedActor, ExportedPolicy
 from external_env._inference.distributions import NumpyNoise
 from external_env._inference.preprocessing import require_known_categories
 from external_env.errors import CannotExport, PolicyFailed
 from external_env.net._client.pool import ConnectionPool
-from external_env.net._client.remote import Outbox, RemoteBackend, by_episode, known_logp
+from external_env.net._client.remote import RemoteBackend, by_episode, known_logp, too_late
+from external_env.net._client.sender import Outbox
+from external_env.net._client.waiting import Job, deadline, timed_out
 from external_env.net._wire import codec, first_policy_format
 from external_env.net._wire import protocol as wire
 
 _MOST_UNSEEN = 1000
+_MOST_STEPS_IN_A_CALL = 256
+# A silent server holds a call up for about twice this, before the client goes on without it.
+_SILENCE_S = 1.0
 
 
 @dataclass(slots=True)
@@ -65,6 +70,8 @@ class _Steps:
 class LocalBackend(RemoteBackend):
     """The backend of a client with local inference."""
 
+    _needs_server = False
+
     def __init__(
         self,
         pool: ConnectionPool,
@@ -89,10 +96,28 @@ class LocalBackend(RemoteBackend):
         # Steps that were logged before there was a policy. Fetching one would wait for a trainer.
         self._unseen: deque[Call] = deque(maxlen=_MOST_UNSEEN)
         self._acting = threading.Lock()
-        self._step_bytes = {each: _step_bytes(each) for each in spaces.layouts.values()}
+        self._fetching: Job | None = None
+        pool.silence_s = min(pool.silence_s, _SILENCE_S)
 
     def update_policy(self) -> None:
-        (outcome,) = self._pool.request([wire.GetPolicy(format=1 + self._is_current)]).outcomes
+        if not self._wait_for_policy(deadline.get(), needs_server=True):
+            raise timed_out("update_policy_weights")
+
+    def _wait_for_policy(self, until: float, *, needs_server: bool) -> bool:
+        """Returns whether new weights have come. If they have not, the fetch goes on."""
+        with self._lock:
+            job = self._fetching = self._fetching or Job(self._monitor, self._fetch_policy)
+            if not self._monitor.wait_for(lambda: job.is_done, until, needs_server=needs_server):
+                return False
+            if self._fetching is job:
+                self._fetching = None
+        if job.error is not None:
+            raise job.error
+        return True
+
+    def _fetch_policy(self) -> None:
+        reply = self._pool.finish(self._pool.begin([wire.GetPolicy(format=1 + self._is_current)]))
+        outcome = wire.Outcome(error=reply.error) if reply.error else reply.outcomes[0]
         if outcome.error is not None:
             raise outcome.error.as_exception()
         if self._is_current:
@@ -109,18 +134,29 @@ class LocalBackend(RemoteBackend):
         places = zip(self._spaces.layouts, policy.actor_of_agent, strict=True)
         self._actors = {agent: built[place] for agent, place in places}
         self._updated = time.monotonic()
-        self._version = self._server_version = policy.version
+        self._version = self.sender.server_version = policy.version
+        self._fetching = None
 
-    def _update_if_stale(self) -> None:
+    def _update_if_stale(self, call: Call) -> None:
         """A restarted server's version may be lower."""
-        is_recent = self._actors and time.monotonic() - self._updated < self._update_interval
-        if not (is_recent and 0 <= self._server_version - self._version < self._max_lag):
-            self.update_policy()
+        if not self._actors:
+            if not self._wait_for_policy(deadline.get(), needs_server=True):
+                raise too_late(call.name, call.episode_ids[0])
+            return
+        now, lag = time.monotonic(), self.sender.server_version - self._version
+        if not (now - self._updated < self._update_interval and 0 <= lag < self._max_lag):
+            until = deadline.get()
+            if until < math.inf and (self._fetching or self.sender.is_behind):
+                until = now
+            self._wait_for_policy(until, needs_server=False)
 
     def _choose(self, call: Call, given: list[Observations], outboxes: list[Outbox]) -> None:
+        if (until := deadline.get()) < math.inf and self._actors:
+            # Half of the time is left for the policy. The client's call resets the deadline.
+            deadline.set((time.monotonic() + until) / 2)
         for outbox in outboxes:  # First, so that a failure leaves this call unmade.
             self._send_if_full(outbox)
-        self._update_if_stale()
+        self._update_if_stale(call)
         while self._unseen:
             self._see_logged(self._unseen.popleft())
         self._run_actors(call, sets_outputs=True)
@@ -138,9 +174,7 @@ class LocalBackend(RemoteBackend):
                 for row, outbox in enumerate(outboxes):
                     self._hold_step(outbox, given, given, row)
 
-    def _logged(self, call: Call, outbox: Outbox, message: wire.LogAction) -> None:
-        with self._lock:
-            outbox.add(message, sum(self._step_bytes[each.layouts] for each in call.observations))
+    def _logged(self, call: Call, outbox: Outbox) -> None:
         if self._actors and not self._unseen:
             self._see_logged(call)
         elif self._is_current:
@@ -187,12 +221,14 @@ class LocalBackend(RemoteBackend):
             outbox.messages[-1] if outbox.messages else None,
             observations.output.version,
         )
-        if type(steps) is not _Steps or steps.version != version:
+        size = self._step_bytes[observations.layouts]
+        most = min(_MOST_STEPS_IN_A_CALL, self._limits.message_bytes // 2 // size)
+        if type(steps) is not _Steps or steps.version != version or len(steps.rewards) >= most:
             outbox.messages.append(steps := _Steps(version))
         steps.sources.append((observations, row))
         steps.rewards.append(0.0)
         outbox.num_calls += 2  # The action and its reward.
-        outbox.size += self._step_bytes[observations.layouts]
+        outbox.size += size
 
     def _hold_step(
         self,
@@ -218,7 +254,7 @@ class LocalBackend(RemoteBackend):
             message.unclipped = self._by_agent(acting, unclipped)
         if self._is_current:
             message.distribution = self._by_agent(acting, distribution)
-        outbox.add(message, sum(self._step_bytes[each.layouts] for each in given))
+        outbox.add(message, self._size(given))
 
 
 def _run_actor(
@@ -256,14 +292,3 @@ def _rows(sources: list[tuple[Batch, int]]) -> Batch:
 
 def _float_bytes(array: np.ndarray) -> bytes:
     return array.astype("<f4", copy=False).tobytes()
-
-
-def _step_bytes(layouts: Layouts) -> int:
-    """Returns an upper bound on what a step takes in a message, with its distribution."""
-    numbers = sum(leaf.size * leaf.dtype.itemsize for leaf in layouts.observation.leaves)
-    for leaf in layouts.action.leaves:
-        inputs = (
-            2 * leaf.size if leaf.is_continuous else (leaf.high - leaf.low.astype(float) + 1).sum()
-        )
-        numbers += 16 * leaf.size + 4 * int(min(inputs, 2**17))
-    return 128 + numbers

@@ -6,12 +6,11 @@ words. A call that is known to be good need not be sent before something depends
 
 import itertools
 import math
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, cast
+
+import msgspec
 
 from external_env import errors
 from external_env._core.agents import AgentsTable, table_for
@@ -19,70 +18,56 @@ from external_env._core.arguments import Site
 from external_env._core.layout import join
 from external_env._core.messages import call_error
 from external_env._core.records import Call, Ending, Info, Observations, PolicyOutput
-from external_env._core.spaces import Agent, Spaces
+from external_env._core.spaces import Agent, Layouts, Spaces
 from external_env.net._client.pool import ConnectionPool
+from external_env.net._client.sender import Delivery, Outbox, Sender, explained
+from external_env.net._client.waiting import deadline
 from external_env.net._wire import codec
 from external_env.net._wire import protocol as wire
 
 _MOST_UNSENT = 128
 _LONGEST_UNSENT_S = 1.0
-
-
-@dataclass(slots=True, eq=False)
-class Outbox:
-    """One episode's calls that the server has not heard yet."""
-
-    episode_id: Hashable
-    wire_id: str | int
-    messages: list[Any] = field(default_factory=list)
-    """Each is a call, or has a method ``to_call``."""
-    num_calls: int = 0
-    size: int = 0
-    sent: float = 0.0
-    info_bytes: int = 0
-
-    def add(self, message: Any, size: int) -> None:
-        self.messages.append(message)
-        self.num_calls += 1
-        self.size += size
-
-    def take(self) -> list[Any]:
-        calls = [m if isinstance(m, wire.Call) else m.to_call(self.wire_id) for m in self.messages]
-        self.messages, self.num_calls, self.size, self.sent = [], 0, 0, time.monotonic()
-        return calls
+# After one of these errors from the server, the episodes are as they were before the request.
+_HARMLESS = errors.ActionTimeout, errors.PolicyFailed, errors.InvalidCall
 
 
 class RemoteBackend:
     """The backend of a client with remote inference. Any thread may use it."""
+
+    _needs_server = True
+    """Whether calls wait for a server that is away, even those that need no answer."""
 
     def __init__(self, pool: ConnectionPool, spaces: Spaces, welcome: wire.Welcome) -> None:
         self._pool, self._limits = pool, welcome.limits
         self._spaces, self._codec = spaces, codec.Codec(spaces)
         self._episodes = table_for(spaces, reward_window=welcome.reward_window)
         self._outboxes: dict[Hashable, Outbox] = {}
-        self._wire_ids: set[str | int] = set()
-        self._orphans: list[wire.AbandonEpisode] = []
+        self.sender, self._monitor, self._lock = Sender(pool), pool.monitor, pool.monitor.lock
+        self._has_provisional = wire.PROVISIONAL_ACTIONS in welcome.features
+        self._step_bytes = {each: _step_bytes(each) for each in spaces.layouts.values()}
         self._numbers = itertools.count()
-        self._lock = threading.Lock()
         self._is_closed = False
-        self._server_version = 0
 
     def start(self, episode_id: Hashable, training_enabled: bool) -> None:
         with self._lock:
-            self._admit("start_episode", episode_id)
+            self._admit("start_episode", (episode_id,))
             self._episodes.start(episode_id, training_enabled)
-            outbox = self._outboxes[episode_id] = Outbox(episode_id, self._new_wire_id(episode_id))
-        self._send([outbox], wire.StartEpisode(outbox.wire_id, training_enabled), is_vital=True)
+            outbox = self._outboxes[episode_id] = Outbox(
+                episode_id, self._new_wire_id(episode_id), training_enabled
+            )
+            self.sender.outboxes[outbox.wire_id] = outbox
+            outbox.add(wire.StartEpisode(outbox.wire_id, training_enabled))
+        self._flush(outbox)
 
     def require(self, call: str, episode_id: Hashable) -> None:
         with self._lock:
-            self._admit(call, episode_id)
+            self._admit(call, (episode_id,))
             self._episodes.get(call, episode_id)
 
     def request(self, call: Call) -> None:
         given = call.observations  # The server needs the last observations of finished agents too.
         with self._lock:
-            self._admit(call.name, call.episode_ids[0])
+            self._admit(call.name, call.episode_ids)
             self._episodes.request(call)
             outboxes = [self._outboxes[each] for each in call.episode_ids]
         try:
@@ -90,13 +75,12 @@ class RemoteBackend:
         except BaseException as error:
             with self._lock:
                 self._episodes.settle(call, "cancel")
-            if isinstance(error, errors.UnknownEpisode):
-                gone = [each for each in outboxes if each.episode_id == error.episode_id]
-                self._give_up(gone or outboxes, error)
-            elif not isinstance(
-                error, errors.ActionTimeout | errors.PolicyFailed | errors.InvalidCall
-            ):
-                self._give_up(outboxes, error)
+                if not isinstance(error, _HARMLESS):
+                    for outbox in outboxes:
+                        self._give_up(outbox, error)
+                for outbox in outboxes:
+                    if outbox.error is error:
+                        self._give_up(outbox, error)
             raise
         with self._lock:
             self._episodes.settle(call, "respond")
@@ -106,11 +90,12 @@ class RemoteBackend:
     def log(self, call: Call) -> None:
         given = call.observations
         with self._lock:
-            self._admit(call.name, call.episode_ids[0])
+            self._admit(call.name, call.episode_ids)
             self._episodes.log(call)
             outbox = self._outboxes[call.episode_ids[0]]
             outbox.info_bytes = 0
-        self._logged(call, outbox, self._log_message(outbox, given, call.observations))
+            outbox.add(self._log_message(outbox, given, call.observations), self._size(given))
+        self._logged(call, outbox)
 
     def add_reward(
         self, episode_id: Hashable, reward: float, info: Info | None, step: int | None
@@ -150,44 +135,37 @@ class RemoteBackend:
         return [agent for agent, trajectory in found.items() if trajectory is None]
 
     def end(self, call: Call, ending: Ending) -> None:
-        observation = self._encode_observations(call.observations)
+        observation, size = (
+            self._encode_observations(call.observations),
+            self._size(call.observations),
+        )
         with self._lock:
-            self._admit(call.name, call.episode_ids[0])
+            self._admit(call.name, call.episode_ids)
             self._episodes.end(call, ending)
             outbox = self._outboxes.pop(call.episode_ids[0])
-        try:
-            message = wire.EndEpisode(outbox.wire_id, observation, ending is Ending.TRUNCATED)
-            self._send([outbox], message, is_vital=True)
-        finally:
-            self._wire_ids.discard(outbox.wire_id)
+            outbox.add(
+                wire.EndEpisode(outbox.wire_id, observation, ending is Ending.TRUNCATED), size
+            )
+            outbox.is_ended = True
+        self._flush(outbox)
 
-    def close(self) -> None:
+    def close(self, patience_s: float) -> None:
         """Sends what it can, and ends the open episodes as truncated."""
         with self._lock:
             was_closed, self._is_closed = self._is_closed, True
-            calls = [
-                call
-                for outbox in self._outboxes.values()
-                for call in (*outbox.take(), wire.AbandonEpisode(outbox.wire_id))
-            ]
-        with suppress(errors.ExternalEnvError):
-            for batch in () if was_closed else _batches(calls):
-                self._pool.request(batch, may_retry=False)
+        if not was_closed:
+            self.sender.close(patience_s)
 
     # The next three methods are what differs with local inference.
 
     def _choose(self, call: Call, given: list[Observations], outboxes: list[Outbox]) -> None:
         """Sets the ``output`` of each of the call's observations."""
-        ids = [outbox.wire_id for outbox in outboxes]
         if self._spaces.is_multi_agent:
             encoded = list(map(self._encode_observations, by_episode(call, given).values()))
         else:
             layout, values = given[0].layouts.observation, given[0].values
-            encoded = [codec.encode(layout, values, row) for row in range(len(ids))]
-        if call.name == "get_action":
-            results = [self._send(outboxes, wire.GetAction(ids[0], encoded[0]))]
-        else:
-            results = self._send(outboxes, wire.GetActions(ids, encoded))
+            encoded = [codec.encode(layout, values, row) for row in range(len(outboxes))]
+        results = self._ask(call, outboxes, encoded)
         actions = {
             episode_id: self._codec.decode("action", call.name, episode_id, result)
             for episode_id, result in zip(call.episode_ids, results, strict=True)
@@ -197,8 +175,8 @@ class RemoteBackend:
             own = [by_agent[each.agent] for by_agent in own] if self._spaces.is_multi_agent else own
             each.output = PolicyOutput(join(list(map(each.layouts.action.batch, own))))
 
-    def _logged(self, call: Call, outbox: Outbox, message: wire.LogAction) -> None:
-        self._send([outbox], message, is_vital=True)
+    def _logged(self, call: Call, outbox: Outbox) -> None:
+        self._flush(outbox, is_urgent=False)
 
     def _hold_reward(
         self, outbox: Outbox, reward: float, info: Any, step: int | None, info_size: int
@@ -243,78 +221,151 @@ class RemoteBackend:
             or outbox.size >= self._limits.message_bytes // 4
             or (outbox.num_calls > 1 and time.monotonic() - outbox.sent > _LONGEST_UNSENT_S)
         ):
-            self._send([outbox], None, is_vital=True)
+            self._flush(outbox, is_urgent=False)
 
-    def _send(self, outboxes: list[Outbox], message: Any, *, is_vital: bool = False) -> Any:
-        """Sends the episodes' unsent calls and then the message, whose result it returns.
+    def _flush(self, outbox: Outbox, *, is_urgent: bool = True) -> None:
+        """Sends an episode's calls, which have been accepted here, and waits if it should.
 
-        If a call ``is_vital``, it has changed the episodes here, so they are given up if it fails.
+        A call that is not urgent, or has a deadline, does not wait behind calls that are late.
         """
-        with self._lock:
-            taken = [outbox.take() for outbox in outboxes]
-            calls: list[Any] = [*self._orphans, *itertools.chain(*taken)]
-            self._orphans = []
-        calls += [] if message is None else [message]
-        outcomes: list[wire.Outcome] = []
+        sender, until = self.sender, deadline.get()
+        if until < math.inf:
+            until = 0.0 if sender.is_behind else until
+        elif self._needs_server and not is_urgent and sender.is_late(outbox):
+            until = 0.0
         try:
-            for batch in _batches(calls):
-                reply = self._pool.request(batch)
-                outcomes += reply.outcomes
-                self._server_version = reply.weights_version
-            for outcome in reversed(outcomes):  # The last is about the call that the user made.
-                if outcome.error is not None:
-                    raise _explained(outcome.error, outboxes)
-            return outcomes[-1].result if outcomes else None
+            sender.flush(outbox, until, needs_server=self._needs_server)
+            if outbox.error is not None:
+                raise outbox.error
         except BaseException as error:
-            if is_vital:
-                self._give_up(outboxes, error)
-            elif isinstance(error, errors.BadRequest) and not outcomes:  # No call was made.
-                with self._lock:
-                    for outbox, unheard in zip(outboxes, taken, strict=True):
-                        outbox.messages[:0] = unheard
+            with self._lock:
+                self._give_up(outbox, error)
             raise
 
-    def _give_up(self, outboxes: Iterable[Outbox], error: BaseException) -> None:
-        """The server has lost these episodes, or nobody knows how far it got with them."""
-        with self._lock:
-            for outbox in outboxes:
-                is_open = self._outboxes.get(outbox.episode_id) is outbox
-                # An episode that is waiting for an action stays, until ``request`` comes back here.
-                how = f"was given up after {type(error).__name__}"
-                if is_open and self._episodes.abandon(outbox.episode_id, how):
-                    del self._outboxes[outbox.episode_id]
-                    self._wire_ids.discard(outbox.wire_id)
-                is_gone = isinstance(error, errors.UnknownEpisode)
-                if not (
-                    is_gone and cast(errors.InvalidCall, error).episode_id == outbox.episode_id
-                ):
-                    self._orphans.append(wire.AbandonEpisode(outbox.wire_id))
-            del self._orphans[: -self._limits.episodes_per_client]
+    def _ask(self, call: Call, outboxes: list[Outbox], encoded: list[Any]) -> list[Any]:
+        """Returns the server's actions for each episode.
+
+        Actions that may come too late, or in several replies, are provisional. The server stores
+        them only once it hears that the caller has had them.
+        """
+        ids, until = [outbox.wire_id for outbox in outboxes], deadline.get()
+        is_provisional, on_answer = until < math.inf and self._has_provisional, None
+        if until < math.inf and not is_provisional:
+            self._require_simple_episodes()
+            on_answer = self._restart_if_left
+        message: wire.Call = wire.GetActions(ids, encoded, is_provisional)
+        if is_single := call.name == "get_action":
+            message = wire.GetAction(ids[0], encoded[0], is_provisional)
+        try:
+            questions = [self._pool.encode(message)]
+        except errors.BadRequest:
+            if is_single or not self._has_provisional:
+                raise
+            questions, is_provisional = self._in_halves(ids, encoded), True
+        delivery = self.sender.ask(
+            outboxes, questions, until, _confirm if is_provisional else on_answer
+        )
+        for outbox in outboxes:
+            if outbox.error is not None:
+                raise outbox.error
+        if delivery is None or delivery.is_left:
+            if delivery is None and call.finished and is_provisional:
+                with self._lock:  # The server must still get the last observations.
+                    for outbox, each in zip(outboxes, encoded, strict=True):
+                        outbox.add(wire.GetAction(outbox.wire_id, each, True))
+            raise too_late(call.name, call.episode_ids[0])
+        for outcome in delivery.answers:
+            if outcome.error is not None:
+                raise self._note_refusal(outcome.error, outboxes)
+        results = [outcome.result for outcome in delivery.answers]
+        return results if is_single else list(itertools.chain(*results))
+
+    def _in_halves(self, ids: list[Any], encoded: list[Any]) -> list[msgspec.Raw]:
+        try:
+            return [self._pool.encode(wire.GetActions(ids, encoded, True))]
+        except errors.BadRequest:
+            if not (half := len(ids) // 2):
+                raise
+        first = self._in_halves(ids[:half], encoded[:half])
+        return first + self._in_halves(ids[half:], encoded[half:])
+
+    def _note_refusal(self, failure: wire.Failure, outboxes: list[Outbox]) -> Exception:
+        error = explained(failure, outboxes)
+        if isinstance(error, errors.UnknownEpisode):
+            with self._lock:
+                meant = [each for each in outboxes if each.episode_id == error.episode_id]
+                for outbox in meant or outboxes:
+                    self.sender.give_up(outbox, error, is_gone=bool(meant))
+        return error
+
+    def _require_simple_episodes(self) -> None:
+        if self._spaces.is_multi_agent or self._episodes.reward_window:
+            raise errors.InvalidCall(
+                "With many agents or a reward_window, timeout_s needs a later release of the "
+                "server. Upgrade the server, or leave timeout_s out."
+            )
+
+    def _restart_if_left(self, delivery: Delivery) -> None:
+        """The first release cannot take an action back, except by ending the episode before it."""
+        if delivery.is_left and not any(outcome.error for outcome in delivery.answers):
+            for outbox in delivery.outboxes:
+                start = wire.StartEpisode(outbox.wire_id, outbox.training_enabled)
+                if outbox.error is None:
+                    outbox.messages[:0] = wire.AbandonEpisode(outbox.wire_id), start
+
+    def _give_up(self, outbox: Outbox, error: BaseException) -> None:
+        """Ends an episode here and on the server. It needs the lock held."""
+        if outbox.error is None:
+            self.sender.give_up(outbox, error)
+        how = f"was given up after {type(error).__name__}"
+        # An episode that is waiting for an action stays, until ``request`` comes back here.
+        is_open = self._outboxes.get(outbox.episode_id) is outbox
+        if is_open and self._episodes.abandon(outbox.episode_id, how):
+            del self._outboxes[outbox.episode_id]
+
+    def _size(self, observations: Iterable[Observations]) -> int:
+        return sum([self._step_bytes[each.layouts] for each in observations])
 
     def _new_wire_id(self, episode_id: Hashable) -> str | int:
         """Returns the id itself if the protocol takes it, or else its text."""
-        wire_id: str | int = str(episode_id).encode(errors="backslashreplace").decode()[:180]
+        wire_id: str | int = codec.encodable(str(episode_id))[:180]
         if type(episode_id) is int and abs(episode_id) < 2**53:
             wire_id = episode_id
-        while wire_id in self._wire_ids:
+        while wire_id in self.sender.outboxes:
             wire_id = f"{str(wire_id)[:180]}#{next(self._numbers)}"
-        self._wire_ids.add(wire_id)
         return wire_id
 
-    def _admit(self, call: str, episode_id: Hashable) -> None:
+    def _admit(self, call: str, episode_ids: Sequence[Hashable]) -> None:
+        """Raises unless a call may go on. It needs the lock held, and waits for room."""
+        sender = self.sender
+        if sender.is_full and not self._monitor.wait_for(
+            lambda: not sender.is_full, deadline.get()
+        ):
+            raise errors.ActionTimeout(
+                f"{call}: the client's backlog for the server is full, and did not shrink within "
+                "timeout_s. Nothing has changed."
+            )
         if self._is_closed:
-            raise call_error(errors.EnvClosed, call, episode_id, "the client was closed.")
+            raise call_error(errors.EnvClosed, call, episode_ids[0], "the client was closed.")
+        for episode_id in episode_ids:
+            try:
+                outbox = self._outboxes[episode_id]
+            except (KeyError, TypeError):  # The episode table is going to say what is wrong.
+                continue
+            if outbox.error is not None:  # It failed in the background.
+                self._give_up(outbox, outbox.error)
+                raise outbox.error
 
     def _admit_info(self, episode_id: Hashable, info: Any) -> tuple[Any, Any, int]:
         """Returns the episode's outbox if it is open, and the info for the wire with its size."""
-        self._admit("log_returns", episode_id)
+        self._admit("log_returns", (episode_id,))
         try:
             outbox = self._outboxes[episode_id]
         except (KeyError, TypeError):  # The episode table is going to say what is wrong.
             return None, None, 0
         if not info:
             return outbox, None, 0
-        room = self._limits.info_bytes - outbox.info_bytes
+        room = min(self._limits.info_bytes - outbox.info_bytes, self._limits.message_bytes // 2)
         return outbox, *codec.wire_safe_info(Site("log_returns", episode_id), info, room)
 
 
@@ -333,19 +384,27 @@ def known_logp(output: PolicyOutput, row: int) -> float | None:
     return None if math.isnan(logp) else logp
 
 
-def _batches(calls: list[Any]) -> list[list[Any]]:
-    size = _MOST_UNSENT + 2
-    return [calls[start : start + size] for start in range(0, len(calls), size)]
+def _confirm(delivery: Delivery) -> None:
+    """Confirms provisional actions, ahead of any reward that came while they were awaited."""
+    if not (delivery.is_left or any(outcome.error for outcome in delivery.answers)):
+        for outbox in delivery.outboxes:
+            outbox.messages.insert(0, wire.ConfirmAction(outbox.wire_id))
 
 
-def _explained(failure: wire.Failure, outboxes: list[Outbox]) -> errors.ExternalEnvError:
-    """Returns the server's error, with the caller's own id of the episode if that is known."""
-    error = failure.as_exception()
-    if type(error) is errors.UnknownEpisode:  # It is open here, so the server has known it.
-        error = errors.EpisodeEnded(
-            f"{failure.message.partition('): ')[0]}): this episode is gone, because the server has "
-            "restarted. Begin another with start_episode()."
+def too_late(call: str, episode_id: Hashable) -> errors.ActionTimeout:
+    text = (
+        "no action came within timeout_s; the server is busy or away. The episode is unchanged; "
+        "ask again, or act yourself and call log_action()."
+    )
+    return call_error(errors.ActionTimeout, call, episode_id, text)
+
+
+def _step_bytes(layouts: Layouts) -> int:
+    """Returns an upper bound on what a step takes in a message, with its distribution."""
+    numbers = sum(leaf.size * leaf.dtype.itemsize for leaf in layouts.observation.leaves)
+    for leaf in layouts.action.leaves:
+        inputs = (
+            2 * leaf.size if leaf.is_continuous else (leaf.high - leaf.low.astype(float) + 1).sum()
         )
-    meant = [o for o in outboxes if len(outboxes) == 1 or o.wire_id == failure.episode_id]
-    error.episode_id = meant[0].episode_id if meant else None
-    return error
+        numbers += 16 * leaf.size + 4 * int(min(inputs, 2**17))
+    return 128 + numbers

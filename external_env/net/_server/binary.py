@@ -5,6 +5,7 @@ from typing import cast
 
 from external_env.errors import BadRequest, ExternalEnvError
 from external_env.net._server import tasks
+from external_env.net._server.clients import Link
 from external_env.net._server.handshake import Handshake
 from external_env.net._server.tasks import Task
 from external_env.net._wire import protocol as wire
@@ -13,7 +14,7 @@ from external_env.net._wire import protocol as wire
 class BinaryConnection(asyncio.Protocol):
     def __init__(self, handshake: Handshake) -> None:
         self._handshake, self._handler = handshake, handshake.handler
-        self._received = bytearray()
+        self._received, self._link = bytearray(), Link(is_binary=True)
         self._client: str | None = None
         """Known once the hello has been accepted."""
         self._has_magic = self._is_busy = self._is_reading = False
@@ -77,7 +78,10 @@ class BinaryConnection(asyncio.Protocol):
         if size > (
             limit := wire.MAX_HANDSHAKE_BYTES if is_hello else self._handler.limits.message_bytes
         ):
-            raise BadRequest(f"The message has {size:,} bytes, and the limit is {limit:,}.")
+            raise BadRequest(
+                f"The message has {size:,} bytes, and the limit is {limit:,}, which the server "
+                "sets in limits={'message_bytes': ...}."
+            )
         if len(received) < (end := wire.LENGTH.size + size):
             return None
         message = received[wire.LENGTH.size : end]
@@ -92,7 +96,7 @@ class BinaryConnection(asyncio.Protocol):
         except ExternalEnvError as error:
             return wire.Reply(error=self._handler.count_failure(error))
         request.client = request.client or self._client
-        return (yield from self._handler.handle(request, binary=True))
+        return (yield from self._handler.handle(request, self._link))
 
     def _greet(self, hello: wire.Hello) -> Task[wire.Reply]:
         self._handshake.admit(hello.token, self._transport)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from external_env._core.collector import Collector
+from external_env._core.records import Observations
 from external_env.errors import BadRequest
 from external_env.net._wire import protocol as wire
 
@@ -28,19 +29,43 @@ class Exchange:
     """A channel's latest request. If that is sent again, it gets the same reply."""
 
     seq: int
-    reply: wire.Reply | None = None
+    outcomes: list[wire.Outcome] = field(default_factory=list)
+    """Of the calls that have been made. If the caller hung up, a retry makes the rest."""
+    is_running: bool = False
     waiting: list[Callable[[], object]] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Link:
+    """What a request knows of the connection that it came on."""
+
+    is_binary: bool = False
+    has_hung_up: bool = False
+    """Only for HTTP. A binary client may shut its side of the connection and still read."""
+    on_hang_up: Callable[[], object] | None = None
+
+    def hang_up(self) -> None:
+        self.has_hung_up = not self.is_binary
+        if self.has_hung_up and self.on_hang_up is not None:
+            self.on_hang_up()
 
 
 @dataclass
 class Client:
     last_seen: float
     users: int = 0
-    """Its open binary connections, and its requests in progress."""
+    """Its open connections, and its requests in progress."""
     info_bytes: dict[Key, int] = field(default_factory=dict)
     """For each of its open episodes, the size of the infos since the last action."""
     latest: dict[int, Exchange] = field(default_factory=dict)
     """By channel."""
+    provisional: dict[Key, list[Observations]] = field(default_factory=dict)
+    """The actions that it has been sent and has not confirmed."""
+
+    @property
+    def is_active(self) -> bool:
+        """If not, it is remembered only in case it sends its last request again."""
+        return bool(self.users or self.info_bytes)
 
 
 class Clients:
@@ -49,13 +74,13 @@ class Clients:
         self._by_name: dict[str, Client] = {}
 
     def __len__(self) -> int:
-        return len(self._by_name)
+        return sum(client.is_active for client in list(self._by_name.values()))
 
     def enter(self, name: str) -> Client:
         """Keeps a client from being taken for gone, until ``leave``."""
         if (client := self._by_name.get(name)) is None:
             if len(self._by_name) >= self._most:
-                raise BadRequest(f"The server has its limit of {self._most} clients.")
+                self._make_room()
             client = self._by_name[name] = Client(time.monotonic())
         client.users += 1
         return client
@@ -79,7 +104,27 @@ class Clients:
         client = self._by_name.get(key.client)
         return client.info_bytes if client is not None and key in client.info_bytes else {}
 
+    def provisional(self, key: Key) -> dict[Key, list[Observations]]:
+        """Returns the dict that holds this episode's unconfirmed actions, or a spare one."""
+        client = self._by_name.get(key.client)
+        return {} if client is None else client.provisional
+
+    def note_action(self, key: Key) -> None:
+        if (client := self._by_name.get(key.client)) is not None and key in client.info_bytes:
+            client.info_bytes[key] = 0
+            client.provisional.pop(key, None)
+
+    def _make_room(self) -> None:
+        idle = {name: c.last_seen for name, c in self._by_name.items() if not c.is_active}
+        if not idle:
+            raise BadRequest(
+                f"The server has its limit of {self._most} clients. Close one, or raise "
+                "limits={'clients': ...}."
+            )
+        del self._by_name[min(idle, key=idle.__getitem__)]
+
     def forget_episode(self, key: Key) -> None:
+        self.provisional(key).pop(key, None)
         if self.info_bytes(key).pop(key, None) is not None:
             self.enter(key.client)
             self.leave(key.client)

@@ -6,7 +6,7 @@ import socket
 import ssl
 import threading
 
-from external_env._state import Runner
+from external_env._state import Runner, TrainerStatus
 from external_env.errors import ConfigurationError, EnvClosed
 from external_env.net._server.handshake import Handshake
 from external_env.net._server.listener import Listener
@@ -72,6 +72,14 @@ class Endpoint:
         scheme = "https" if self._tls else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.listen()}"
 
+    def report(self, status: TrainerStatus) -> None:
+        self._handler.statistics.trainer = status
+
+    def disconnect(self) -> None:
+        with self._lock:
+            if self._listener is not None:
+                self._listener.close(answers_waiting=False)
+
     def close(self) -> None:
         with self._lock:
             if self._listener is not None:
@@ -80,9 +88,12 @@ class Endpoint:
 
 def _bind(host: str, port: int, tries: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    takes_both = host == "::" and socket.has_dualstack_ipv6()
     for each in range(port, port + tries):
         try:
-            return socket.create_server((host, each), family=family, backlog=socket.SOMAXCONN)
+            return socket.create_server(
+                (host, each), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=takes_both
+            )
         except (OSError, OverflowError) as error:
             if getattr(error, "errno", None) != errno.EADDRINUSE or each == port + tries - 1:
                 raise ConfigurationError(

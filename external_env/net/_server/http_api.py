@@ -1,19 +1,20 @@
 """The HTTP side of the server: the routes, and their OpenAPI description."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from external_env import errors
-from external_env.net._server import tasks
+from external_env.net._server import monitoring, tasks
 from external_env.net._server.handshake import Handshake
 from external_env.net._wire import protocol as wire
 
 _HEADERS = {"client": "X-Client", "channel": "X-Channel", "seq": "X-Seq"}
 _BODY_TIMEOUT_S = 30.0
+_OPEN_ROUTES = ("/healthz", "/readyz")
 # By the first class that fits.
 _STATUSES = {
     errors.Unauthorized: 401,
@@ -24,6 +25,7 @@ _STATUSES = {
     errors.InvalidCall: 400,
     errors.CannotExport: 501,
     errors.EnvClosed: 503,
+    errors.ServerUnreachable: 503,
     errors.ActionTimeout: 504,
     errors.ExternalEnvError: 500,
 }
@@ -37,21 +39,37 @@ def application(handshake: Handshake) -> web.Application:
         try:
             if "Origin" in request.headers:  # Any web page could otherwise reach loopback.
                 raise errors.Unauthorized("The server takes no requests from web pages.")
-            if request.match_info.http_exception is None and request.path != "/healthz":
-                token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-                handshake.admit(token, request.transport)
+            if request.match_info.http_exception is None and request.path not in _OPEN_ROUTES:
+                handshake.admit(_token(request), request.transport)
             return await handler(request)
         except errors.ExternalEnvError as error:
-            return _failure(requests.count_failure(error))
+            response = _failure(requests.count_failure(error))
+            if isinstance(error, errors.Unauthorized):
+                response.headers["WWW-Authenticate"] = "Bearer"
+            elif isinstance(error, errors.ServerUnreachable):
+                response.force_close()
+            return response
         except web.HTTPException as error:
             message = wire.NO_PICKLE if request.method == "POST" else "See /v1/openapi.json."
             if error.status == web.HTTPRequestEntityTooLarge.status_code:
-                message = f"The limit is {requests.limits.message_bytes:,} bytes."
+                message = (
+                    f"The limit is {requests.limits.message_bytes:,} bytes, which the server sets "
+                    "in limits={'message_bytes': ...}."
+                )
             response = _failure(
                 wire.Failure("bad_request", f"{error.reason}. {message}"), error.status
             )
+            if "Allow" in error.headers:
+                response.headers["Allow"] = error.headers["Allow"]
             response.force_close()
             return response
+
+    async def answer(request: web.Request, message: wire.Request) -> wire.Reply:
+        link = handshake.link_of(request.transport, message.client)
+        reply = await tasks.result_of(requests.handle(message, link))
+        if link.has_hung_up:
+            raise web.HTTPRequestTimeout
+        return reply
 
     async def body_of(request: web.Request) -> bytes:
         if (size := request.content_length or 0) > requests.limits.message_bytes:
@@ -63,7 +81,7 @@ def application(handshake: Handshake) -> web.Application:
 
     async def many_calls(request: web.Request) -> web.Response:
         message = wire.decode(await body_of(request), wire.Request, binary=False)
-        reply = await tasks.result_of(requests.handle(message, binary=False))
+        reply = await answer(request, message)
         return _failure(reply.error) if reply.error else _json(reply)
 
     async def one_call(request: web.Request) -> web.Response:
@@ -75,7 +93,7 @@ def application(handshake: Handshake) -> web.Application:
         except (msgspec.MsgspecError, ValueError) as error:
             raise errors.BadRequest(f"A header is wrong: {error}") from None
         message.calls = [call]
-        reply = await tasks.result_of(requests.handle(message, binary=False))
+        reply = await answer(request, message)
         failure = reply.error or reply.outcomes[0].error
         return _failure(failure) if failure else _json(reply.outcomes[0])
 
@@ -87,8 +105,21 @@ def application(handshake: Handshake) -> web.Application:
             return _json({"status": "closed"}, 503)
         return _json({"status": "ok" if requests.collector.is_sampled else "starting"})
 
+    async def readiness(request: web.Request) -> web.Response:
+        parts = monitoring.readiness(requests.collector, requests.statistics)
+        is_ready = monitoring.is_ready(parts)
+        return _json({"ready": is_ready, **parts}, 200 if is_ready else 503)
+
     async def metrics(request: web.Request) -> web.Response:
-        return web.Response(text="".join(_metrics(handshake)))
+        gauges = {"connections": len(handshake.connections), "clients": len(requests.clients)}
+        if (runner := requests.runner) is not None:
+            gauges |= {"weights_version": runner.weights_version, "policy_lag": runner.policy_lag}
+        lines = [
+            *monitoring.metrics(requests.collector, requests.statistics, gauges),
+            *monitoring.labelled("calls_total", "counter", "call", requests.calls),
+            *monitoring.labelled("errors_total", "counter", "code", requests.failures),
+        ]
+        return web.Response(text="".join(lines))
 
     async def description(request: web.Request) -> web.Response:
         return _json(openapi())
@@ -97,7 +128,8 @@ def application(handshake: Handshake) -> web.Application:
     app.add_routes(web.post(f"/v1/{name}", one_call) for name in wire.CALLS)
     app.add_routes([web.post("/v1/calls", many_calls), web.get("/v1/openapi.json", description)])
     app.add_routes([web.get("/v1/hello", hello), web.post("/v1/hello", hello)])
-    app.add_routes([web.get("/healthz", health), web.get("/metrics", metrics)])
+    app.add_routes([web.get("/healthz", health), web.get("/readyz", readiness)])
+    app.add_routes([web.get("/metrics", metrics)])
     return app
 
 
@@ -113,26 +145,10 @@ def _failure(failure: wire.Failure, status: int | None = None) -> web.Response:
     return _json(wire.Outcome(error=failure), status)
 
 
-def _metrics(handshake: Handshake) -> Iterator[str]:
-    """In Prometheus's text format. No label holds a client's text."""
-    requests = handshake.handler
-    gauges = {
-        "connections": len(handshake.connections),
-        "clients": len(requests.clients),
-        "open_episodes": len(requests.collector.episodes.open),
-        "backlog": requests.collector.backlog,
-    }
-    if (runner := requests.runner) is not None:
-        gauges |= {"weights_version": runner.weights_version, "policy_lag": runner.policy_lag}
-    for name, value in gauges.items():
-        yield f"# TYPE external_env_{name} gauge\nexternal_env_{name} {value}\n"
-    for name, label, counts in (
-        ("calls", "call", requests.calls),
-        ("errors", "code", requests.failures),
-    ):
-        yield f"# TYPE external_env_{name}_total counter\n"
-        for key, count in sorted(counts.items()):
-            yield f'external_env_{name}_total{{{label}="{key}"}} {count}\n'
+def _token(request: web.Request) -> str:
+    given = request.headers.get("Authorization", "")
+    scheme, _, token = given.partition(" ")
+    return token.lstrip(" ") if scheme.lower() == "bearer" else given
 
 
 def openapi() -> dict[str, Any]:
@@ -143,6 +159,8 @@ def openapi() -> dict[str, Any]:
     reference = dict(zip(kinds, references, strict=True))
     for call in wire.CALLS.values():  # On its own route, a call need not say which it is.
         schemas[call.__name__]["required"].remove("call")
+    schemas["Request"]["properties"]["calls"]["items"] |= {"type": "object", "required": ["call"]}
+    schemas["Request"]["dependentRequired"] = {"seq": ["client"]}
 
     def content(kind: Any, description: str) -> dict[str, Any]:
         return {
@@ -155,9 +173,8 @@ def openapi() -> dict[str, Any]:
         taken = {} if body is None else {"requestBody": content(body, "JSON")}
         return {"summary": summary, "responses": responses, **taken}
 
-    headers = [
-        {"name": name, "in": "header", "schema": {"type": "string"}} for name in _HEADERS.values()
-    ]
+    fields = schemas["Request"]["properties"]
+    headers = [{"name": h, "in": "header", "schema": fields[key]} for key, h in _HEADERS.items()]
     paths: dict[str, Any] = {
         f"/v1/{name}": {
             "post": operation(str(call.__doc__), wire.Outcome, call) | {"parameters": headers}
@@ -169,7 +186,11 @@ def openapi() -> dict[str, Any]:
         "get": operation("The spaces and the limits.", wire.Welcome),
         "post": operation("The same, and which runner a new client should use.", wire.Welcome),
     }
-    for path, summary in ("/healthz", "Needs no token."), ("/metrics", "For Prometheus."):
+    for path, summary in (
+        ("/healthz", "Says whether the server is up. It needs no token."),
+        ("/readyz", "Says whether the policy, the learner and the recorder work, without a token."),
+        ("/metrics", "Gives the metrics in Prometheus's text format."),
+    ):
         paths[path] = {"get": {"summary": summary, "responses": {"200": {"description": "Up"}}}}
     return {
         "openapi": "3.1.0",

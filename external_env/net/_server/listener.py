@@ -13,13 +13,17 @@ from aiohttp import web
 
 from external_env.net._server import http_api
 from external_env.net._server.binary import BinaryConnection
-from external_env.net._server.handshake import Handshake
+from external_env.net._server.handshake import Connection, Handshake
 from external_env.net._wire import protocol as wire
 from external_env.net._wire.sockets import keep_alive
 
 # A connection that has made no valid request by then only takes up a place.
 _HANDSHAKE_S = 10.0
 _CLOSING_S = 2.0
+# So many connections beyond the limit are heard, to answer a health check or to say why not.
+_SPARE_CONNECTIONS = 128
+# The system notices a peer that has vanished, so an idle connection may stay.
+_KEEPALIVE_S = 365 * 86_400.0
 
 
 class Listener:
@@ -32,7 +36,7 @@ class Listener:
         tls: ssl.SSLContext | None,
         client_timeout_s: float,
     ) -> None:
-        self._handshake = handshake
+        self._handshake, self._closing_s = handshake, _CLOSING_S
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
         self._thread = threading.Thread(
@@ -43,7 +47,8 @@ class Listener:
         )
         self._thread.start()
 
-    def close(self) -> None:
+    def close(self, *, answers_waiting: bool = True) -> None:
+        self._closing_s = _CLOSING_S * answers_waiting
         with contextlib.suppress(RuntimeError):  # Closed before.
             self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join()
@@ -61,7 +66,10 @@ class Listener:
     ) -> None:
         handshake, handler = self._handshake, self._handshake.handler
         http = web.AppRunner(
-            http_api.application(handshake), access_log=None, auto_decompress=False
+            http_api.application(handshake),
+            access_log=None,
+            auto_decompress=False,
+            keepalive_timeout=_KEEPALIVE_S,
         )
         await http.setup()
         assert http.server is not None
@@ -79,12 +87,15 @@ class Listener:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._stop.wait(), min(1.0, timeout_s / 4))
         server.close()
-        deadline = self._loop.time() + _CLOSING_S  # Waiting calls are getting their errors.
+        deadline = self._loop.time() + self._closing_s  # Waiting calls are getting their errors.
         while not handler.is_idle and self._loop.time() < deadline:
             await asyncio.sleep(0.01)
         await asyncio.sleep(0)
         for transport in list(handshake.connections):
             transport.abort()
+        await asyncio.sleep(0)
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()  # Or aiohttp would wait for the requests that are still unanswered.
         await http.cleanup()
 
 
@@ -99,22 +110,26 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         connections = self.handshake.connections
-        if len(connections) >= self.handshake.handler.limits.connections:
+        if len(connections) >= self.handshake.handler.limits.connections + _SPARE_CONNECTIONS:
             self.handshake.handler.failures["too_many_connections"] += 1
             self._transport.abort()
             return
         keep_alive(transport.get_extra_info("socket"))
         alarm = asyncio.get_running_loop().call_later(_HANDSHAKE_S, self._transport.abort)
-        connections[self._transport] = alarm
+        connections[self._transport] = Connection(alarm)
 
     def data_received(self, data: bytes) -> None:
         if self._inner is None:
             is_binary = data[0] == wire.MAGIC[0]
+            if connection := self.handshake.connections.get(self._transport):
+                connection.link.is_binary = is_binary
             self._inner = BinaryConnection(self.handshake) if is_binary else self.make_http()
             self._inner.connection_made(self._transport)
         self._inner.data_received(data)
 
     def eof_received(self) -> bool | None:
+        if connection := self.handshake.connections.get(self._transport):
+            connection.link.hang_up()
         return None if self._inner is None else self._inner.eof_received()
 
     def pause_writing(self) -> None:
@@ -126,7 +141,6 @@ class _Connection(asyncio.Protocol):
             self._inner.resume_writing()
 
     def connection_lost(self, error: Exception | None) -> None:
-        if alarm := self.handshake.connections.pop(self._transport, None):
-            alarm.cancel()
+        self.handshake.forget(self._transport)
         if self._inner is not None:
             self._inner.connection_lost(error)

@@ -8,6 +8,7 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -53,7 +54,8 @@ class Wakeups:
             self._is_waking or (self.is_about_to_run and threading.get_ident() == self._thread)
         ):
             self._is_waking = True
-            self._loop.call_soon_threadsafe(self.run_due)
+            with suppress(RuntimeError):  # The server has disconnected, so nobody is waiting.
+                self._loop.call_soon_threadsafe(self.run_due)
 
     def run_due(self) -> None:
         self._is_waking = False  # First, so that a task which comes meanwhile is not missed.

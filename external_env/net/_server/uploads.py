@@ -1,5 +1,6 @@
 """Checks the steps that a client with local inference has chosen with the server's own policy."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -109,6 +110,20 @@ class Uploads:
         except ValidationError as problem:
             raise site.refuse_value(validator.layout, problem) from None
         return row
+
+
+def by_episode(call: Call) -> dict[Any, list[Observations]]:
+    """Returns an answered request's actions in the form in which each episode can log its own."""
+    chosen: dict[Any, list[Observations]] = {key: [] for key in call.episode_ids}
+    for each in call.observations:
+        assert each.output is not None
+        extras = {k: v for k, v in each.output.extras.items() if k == DIST_INPUTS}
+        output = dataclasses.replace(each.output, extras=extras)
+        for row, key in enumerate(each.episode_ids):
+            values = [leaf[row : row + 1] for leaf in each.values]
+            own = Observations((key,), each.layouts, values, each.agent, output.rows(row, row + 1))
+            chosen[key].append(own)
+    return chosen
 
 
 def _extras(data: object, rows: int) -> dict[str, np.ndarray]:

@@ -1,7 +1,13 @@
 """Values on the wire. They carry no type or shape, because the declared spaces say those."""
 
+import datetime
+import enum
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from gymnasium import spaces
@@ -14,7 +20,7 @@ from external_env.errors import ConfigurationError, InvalidInfo
 from external_env.net._wire.protocol import MAX_NESTING
 
 _NUMBERS = (int, float, bool)
-_ATOMS = (type(None), bool, float, str, bytes)
+_ATOMS = (type(None), bool, float, bytes)
 
 
 class Codec:
@@ -129,6 +135,24 @@ def _sketch(wire: Any) -> str:
     return "null" if wire is None else brief(wire)
 
 
+def encodable(text: str) -> str:
+    """Writes lone surrogates, which UTF-8 cannot hold, as escapes."""
+    return str.encode(text, errors="backslashreplace").decode()
+
+
+def _plain(value: Any) -> Any:
+    """Returns a value of one of the standard library's usual types as a number or as text."""
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, Decimal | Fraction):
+        return float(value)
+    return str(value) if isinstance(value, UUID | PurePath) else value
+
+
 def wire_safe_info(site: Site, info: Any, room: int) -> tuple[Any, int]:
     """Returns the info as JSON's types and bytes, and its size. Raises unless it fits ``room``."""
     used = 0
@@ -137,10 +161,16 @@ def wire_safe_info(site: Site, info: Any, room: int) -> tuple[Any, int]:
         nonlocal used
         if isinstance(value, np.ndarray | np.generic) and value.size <= room:
             value = value.tolist()
+        value = _plain(value)
         used += 8 + (len(value) if isinstance(value, str | bytes) else 0)
         if used > room or depth > MAX_NESTING:
-            raise ValidationError("info is too large or too deeply nested for the server's limits")
-        if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
+            raise ValidationError(
+                "info is too large for the server's limits={'info_bytes': ...}, or is nested "
+                f"more than {MAX_NESTING} deep"
+            )
+        if isinstance(value, str):
+            return encodable(value)
+        if isinstance(value, Mapping) and all(isinstance(k, str | int | np.integer) for k in value):
             return {convert(k, depth + 1): convert(item, depth + 1) for k, item in value.items()}
         if isinstance(value, list | tuple):
             return [convert(item, depth + 1) for item in value]

@@ -19,7 +19,9 @@ LENGTH = struct.Struct(">I")
 # What a server may announce in its hello. A client uses nothing else that was added to version 1.
 LOCAL_INFERENCE_2 = "local_inference_2"
 """``log_steps``, the ``distribution`` of ``log_action``, and ``get_policy`` in format 2."""
-FEATURES = [LOCAL_INFERENCE_2]
+PROVISIONAL_ACTIONS = "provisional_actions"
+"""``confirm_action``, and the ``provisional`` of ``get_action`` and ``get_actions``."""
+FEATURES = [LOCAL_INFERENCE_2, PROVISIONAL_ACTIONS]
 
 MAX_CALLS = 1024
 MAX_CHANNELS = 256
@@ -38,8 +40,8 @@ class Limits:
     message_bytes: int = 4 * 2**20
     info_bytes: int = 2**16
     """Of all the infos of one step."""
-    magnitude: float = 1e6
-    """Of a reward, and of a number where its space has no bound. Far larger ones ruin a network."""
+    magnitude: float = 1e16
+    """Of a reward, and of a number where its space has no bound. Unix time in microseconds fits."""
     connections: int = 1024
     clients: int = 4096
     episodes_per_client: int = 1000
@@ -57,10 +59,11 @@ class StartEpisode(Call, tag="start_episode"):
 
 
 class GetAction(Call, tag="get_action"):
-    """The result is the policy's action."""
+    """The result is the policy's action. A provisional one counts only once it is confirmed."""
 
     episode_id: EpisodeId
     observation: Any
+    provisional: bool = False
 
 
 class GetActions(Call, tag="get_actions"):
@@ -68,6 +71,13 @@ class GetActions(Call, tag="get_actions"):
 
     episode_ids: list[EpisodeId]
     observations: list[Any]
+    provisional: bool = False
+
+
+class ConfirmAction(Call, tag="confirm_action"):
+    """Says that the episode's latest provisional action has arrived, and was taken."""
+
+    episode_id: EpisodeId
 
 
 class LogAction(Call, tag="log_action"):
@@ -131,6 +141,7 @@ AnyCall = (
     StartEpisode
     | GetAction
     | GetActions
+    | ConfirmAction
     | LogAction
     | LogSteps
     | LogReturns

@@ -1,0 +1,85 @@
+"""The Node client against a real server."""
+
+import json
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.helpers import LONG_WAIT_S, transitions, wait_until_queued
+from tests.net.process import ROOT, SAFE_ACTION
+
+
+def node(address, program, **options):
+    """Runs a program that has a ``client``, and returns what it prints as JSON."""
+    opening = f"""
+        import {{ PolicyClient }} from "{(ROOT / "clients/node/client.js").as_uri()}";
+        const client = new PolicyClient("{address}", {json.dumps(options)});
+        const observation = (t) => [0, t, ...Array(62).fill(0)];
+    """
+    command = ["node", "--input-type=module", "-e", f"{opening}{program}; await client.close();"]
+    output = subprocess.check_output(command, timeout=2 * LONG_WAIT_S)
+    return json.loads(output or "null")
+
+
+def test_300_episodes_at_once_are_all_served(serve, in_thread):
+    served = serve(samples=False)
+    program = """await Promise.all([...Array(300).keys()].map(async (n) => {
+        const episode = await client.startEpisode();
+        await client.getAction(episode, [n]);
+        await client.endEpisode(episode, [n + 1]);
+    }))"""
+    running = in_thread(node, served.server.address, program)
+    wait_until_queued(served.server, 256)
+    served._trainer.start()
+    running.result(2 * LONG_WAIT_S)
+    assert sorted(transitions(served.steps())) == [(n, 0, n + 1) for n in range(300)]
+
+
+def test_the_fallback_action_is_the_one_that_is_stored(server_process):
+    pid = server_process.process.pid
+    program = f"""
+        const episode = await client.startEpisode();
+        const first = await client.getAction(episode, observation(0), {{ timeoutMs: 60000 }});
+        await client.logReturns(episode, 1);
+        process.kill({pid}, "SIGSTOP");
+        const late = client.getAction(episode, observation(1), {{ timeoutMs: 100 }});
+        const error = await late.catch((e) => e);
+        process.kill({pid}, "SIGCONT");
+        await client.logAction(episode, observation(1), {SAFE_ACTION});
+        await client.endEpisode(episode, observation(2));
+        console.log(JSON.stringify([first, error.code]))"""
+    first, code = node(server_process.address, program)
+    server_process.stop()
+    assert code == "action_timeout"
+    assert server_process.steps() == [(0, 0, first, 1, 1, False), (0, 1, SAFE_ACTION, 0, 2, True)]
+
+
+def test_a_frozen_server_is_unreachable(server_process):
+    server_process.freeze()
+    program = "console.log(JSON.stringify(await client.startEpisode().catch((e) => e.code)))"
+    assert node(server_process.address, program, retryTimeoutMs=500) == "server_unreachable"
+
+
+def test_it_works_behind_a_proxy_with_a_prefix_that_sometimes_fails(serve):
+    served, paths = serve(), []
+
+    class Gateway(BaseHTTPRequestHandler):
+        def do_POST(self):
+            paths.append(self.path)
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            status, reply = served.http(self.path.removeprefix("/policy"), body)
+            self.send_response(502 if len(paths) % 2 else status)
+            self.end_headers()
+            self.wfile.write(b"<h1>Bad Gateway" if len(paths) % 2 else json.dumps(reply).encode())
+
+    program = """
+        const episode = await client.startEpisode();
+        await client.getAction(episode, [0]);
+        await client.logReturns(episode, 1);
+        await client.endEpisode(episode, [1])"""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as gateway:
+        threading.Thread(target=gateway.serve_forever, daemon=True).start()
+        node(f"http://127.0.0.1:{gateway.server_port}/policy", program)
+        gateway.shutdown()
+    assert set(paths) == {"/policy/v1/hello", "/policy/v1/calls"}
+    assert transitions(served.steps()) == [(0, 1, 1)]

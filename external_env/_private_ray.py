@@ -8,6 +8,7 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -56,6 +57,18 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
                 # Ray Data would gather usage statistics, and ask a Prometheus server for more.
                 stack.enter_context(variables(RAY_DATA_USAGE_DISABLED="1"))
                 _start(scratch, num_cpus)
+        yield
+
+
+@contextmanager
+def daemons_in_own_session() -> Iterator[None]:
+    """Keeps a signal to this process group from the Ray that starts meanwhile.
+
+    This process can then save its work before Ray goes. Ray's daemons still end when it does.
+    """
+    from ray._private import services
+
+    with _setting(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True)):
         yield
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from external_env._loading import LAUNCH_VARIABLE
-from external_env.cli._run import SERVER, Run, RunFolder, Settings
+from external_env.cli._run import KEEP, SERVER, Run, RunFolder, Settings
 from external_env.errors import ConfigurationError
 
 
@@ -26,6 +26,7 @@ class Job:
     ray_address: str | None
     record: Path | None
     server: dict[str, Any] | None = None
+    keep: int = KEEP
 
     def __post_init__(self) -> None:
         if self.stop_return is not None and not math.isfinite(self.stop_return):
@@ -52,6 +53,7 @@ def launch(run: Run, source: RunFolder | None, folder: RunFolder, job: Job, as_j
             **dataclasses.asdict(last),
             "stopped_by": outcome.stopped_by,
             "checkpoint": str(folder.checkpoint),
+            "untrained_steps": outcome.untrained_steps,
         }
         print(json.dumps(result))
     else:
@@ -61,23 +63,33 @@ def launch(run: Run, source: RunFolder | None, folder: RunFolder, job: Job, as_j
             else f": {'reached' if outcome.reached else 'missed'} {job.stop_return:g}"
         )
         print(last.describe() + verdict)
-        print(f"Saved in {folder.path}: checkpoint, {folder.metrics.name}, {folder.curve.name}")
+        if outcome.untrained_steps:
+            print(f"{outcome.untrained_steps:,} steps were received but not trained on.")
+        if outcome.is_saved:
+            print(f"Saved in {folder.path}: checkpoint, {folder.metrics.name}, {folder.curve.name}")
     return 0 if job.server and outcome.stopped_by == "interrupt" else outcome.exit_status
 
 
 def plan(
     given: dict[str, Any], out: Path | None, resume: Path | None
 ) -> tuple[Run, RunFolder | None, RunFolder]:
-    """The run so far, the folder that it comes from if any, and the folder that it goes to."""
+    """The run so far, the folder that it comes from if any, and the folder that it goes to.
+
+    That folder is locked from here on if it exists, and otherwise from when it is made.
+    """
     given = {
         name: getattr(value, "value", value) for name, value in given.items() if value is not None
     }
     source = None if resume is None else RunFolder.containing(resume)
-    folder = source if out is None else RunFolder(out.absolute())
+    folder = None if out is None else RunFolder(out.absolute())
+    if folder is None and source is not None and source.chosen != source.path:
+        folder = RunFolder(source.path)
+    if folder is not None and folder.path.is_dir():
+        folder.lock()
     if folder is not None and folder.has_checkpoint():
         if source is not None and not source.path.samefile(folder.path):
             raise ConfigurationError(f"{folder.path} holds another run. Choose another --out.")
-        source = folder
+        source = source or folder
     run = Run(Settings(**given)) if source is None else source.read()
     if (run.settings.serving == SERVER) != (given.get("serving") == SERVER):
         other = "serve" if run.settings.serving == SERVER else "train"

@@ -49,13 +49,20 @@ Out = Annotated[
     ),
 ]
 Resume = Annotated[
-    Path | None, typer.Option(help="Go on from this run, in its folder or in --out.", metavar="DIR")
+    Path | None,
+    typer.Option(
+        help="Go on from this run or checkpoint, in its folder or in --out.", metavar="DIR"
+    ),
 ]
 Record = Annotated[
     Path | None, typer.Option(help="Write every step here, as Parquet.", metavar="DIR")
 ]
 CheckpointEvery = Annotated[
     float, typer.Option(help="How often the run is saved.", metavar="SECONDS", min=0)
+]
+Keep = Annotated[
+    int,
+    typer.Option(help="How many checkpoints are kept, the latest included.", metavar="N", min=1),
 ]
 RayAddress = Annotated[
     str | None, typer.Option(help="Use this cluster instead of a private Ray.", metavar="HOST:PORT")

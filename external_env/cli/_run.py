@@ -3,17 +3,24 @@
 import csv
 import dataclasses
 import json
+import os
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from external_env.errors import ConfigurationError
 
 FORMAT_VERSION = 1
 SERVER = "server"
+KEEP = 3
 _RUN_FILE = "external_env_run.json"
+_EARLIER = "checkpoints"
+_EARLIER_NAME = re.compile(r"(\d+)-steps-\d+")
 
 
 @dataclass(frozen=True)
@@ -57,19 +64,27 @@ class Run:
     recent_returns: list[float] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunFolder:
-    """``checkpoint`` is an RLlib checkpoint with one more file, which holds the ``Run``."""
+    """``checkpoint`` is an RLlib checkpoint with one more file, which holds the ``Run``.
+
+    The ones before it are in ``checkpoints``. Only the holder of the lock changes anything.
+    """
 
     path: Path
+    chosen: Path | None = None
+    """The checkpoint to read, if it is not the latest."""
+    _lock: filelock.BaseFileLock | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def containing(cls, path: Path) -> "RunFolder":
-        """Takes a run's folder or its checkpoint."""
-        path = path.absolute()
+        """Takes a run's folder, or any checkpoint of a run, wherever it has been copied to."""
+        path = Path(os.path.abspath(path))  # noqa: PTH100  (Unlike resolve, it keeps links.)
         for folder in cls(path), cls(path.parent):
             if folder.has_checkpoint() and path in (folder.path, folder.checkpoint):
                 return folder
+        if (path / _RUN_FILE).is_file():
+            return cls(path.parents[1] if path.parent.name == _EARLIER else path, path)
         raise ConfigurationError(f"There is no run to resume in {path}: it has no checkpoint.")
 
     @property
@@ -85,16 +100,37 @@ class RunFolder:
         return self.path / "learning_curve.png"
 
     @property
-    def _previous(self) -> Path:
-        return self.path / "checkpoint.previous"
+    def source(self) -> Path:
+        """The checkpoint to go on from. A save that was killed may have left no ``checkpoint``."""
+        first_releases = self.path / "checkpoint.previous"
+        candidates = [self.checkpoint, first_releases, *reversed(self.earlier())]
+        return self.chosen or next(filter(Path.exists, candidates), self.checkpoint)
+
+    def earlier(self) -> list[Path]:
+        """Returns the kept checkpoints before the latest, oldest first."""
+        found = [p for p in self.path.glob(f"{_EARLIER}/*") if _EARLIER_NAME.fullmatch(p.name)]
+        return sorted(found, key=_serial)
 
     def has_checkpoint(self) -> bool:
-        if self._previous.is_dir() and not self.checkpoint.exists():  # Killed in mid-swap.
-            self._previous.rename(self.checkpoint)
-        return self.checkpoint.exists()
+        return self.source.exists()
+
+    def lock(self) -> None:
+        """Claims the folder, which must exist, until this object or its process is gone."""
+        if self._lock is not None:
+            return
+        lock = filelock.FileLock(self.path / "run.lock", thread_local=False)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise ConfigurationError(
+                f"Another run is using {self.path}. Stop that run, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise ConfigurationError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        self._lock = lock
 
     def read(self) -> Run:
-        file = self.checkpoint / _RUN_FILE
+        file = self.source / _RUN_FILE
         try:
             stored = json.loads(file.read_text(encoding="utf-8"))
             if stored["format_version"] <= FORMAT_VERSION:
@@ -102,7 +138,7 @@ class RunFolder:
                 return Run(Settings(**stored["settings"]), history, stored["recent_returns"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigurationError(
-                f"{self.checkpoint} is not a checkpoint of `external-env train` "
+                f"{self.source} is not a checkpoint of `external-env train` "
                 f"({type(error).__name__}: {error}). Choose another folder."
             ) from error
         raise ConfigurationError(
@@ -111,9 +147,13 @@ class RunFolder:
         )
 
     def start(self, run: Run) -> None:
-        """Makes the folder, and sets the metrics back to what the checkpoint has seen."""
+        """Makes and locks the folder, and sets the metrics back to what the checkpoint has seen."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            was_locked = self._lock is not None
+            self.lock()
+            if not was_locked and self.has_checkpoint():
+                raise ConfigurationError(f"{self.path} holds another run. Choose another --out.")
             with self.metrics.open("w", newline="") as file:
                 writer = csv.writer(file)
                 writer.writerow(column.name for column in dataclasses.fields(Row))
@@ -125,16 +165,52 @@ class RunFolder:
         with self.metrics.open("a", newline="") as file:
             csv.writer(file).writerow(dataclasses.astuple(row))
 
-    def save(self, run: Run, save_algorithm: Callable[[str], object]) -> None:
-        """Replaces the checkpoint only once the new one is whole."""
+    def save(self, run: Run, save_algorithm: Callable[[str], object], keep: int = KEEP) -> None:
+        """Replaces the checkpoint only once the new one is whole and on the disk.
+
+        Args:
+            keep: How many checkpoints remain, the new one included.
+        """
         partial = self.path / "checkpoint.partial"
-        for leftover in partial, self._previous:
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir()
-        save_algorithm(str(partial))
-        stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(run)}
-        (partial / _RUN_FILE).write_text(json.dumps(stored), encoding="utf-8")
-        if self.checkpoint.exists():
-            self.checkpoint.rename(self._previous)
-        partial.rename(self.checkpoint)
-        shutil.rmtree(self._previous, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir()
+            save_algorithm(str(partial))
+            stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(run)}
+            (partial / _RUN_FILE).write_text(json.dumps(stored), encoding="utf-8")
+            _sync(*partial.rglob("*"), partial)
+            self._set_aside(self.path / "checkpoint.previous")
+            self._set_aside(self.checkpoint)
+            partial.rename(self.checkpoint)
+            _sync(self.path)
+            self.chosen = None
+            for old in self.earlier()[::-1][keep - 1 :]:
+                shutil.rmtree(old.rename(partial))  # Half a checkpoint never has a proper name.
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _set_aside(self, checkpoint: Path) -> None:
+        if not checkpoint.exists():
+            return
+        try:
+            steps = RunFolder(self.path, checkpoint).read().history[-1].steps
+        except ConfigurationError:  # A damaged checkpoint must not stand in a rollback's way.
+            steps = 0
+        serial = max(map(_serial, self.earlier()), default=0) + 1
+        (self.path / _EARLIER).mkdir(exist_ok=True)
+        checkpoint.rename(self.path / _EARLIER / f"{serial:06}-steps-{steps}")
+        _sync(self.path / _EARLIER)
+
+
+def _serial(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[0])
+
+
+def _sync(*paths: Path) -> None:
+    """Waits until these files and folders are on the disk."""
+    for path in paths if os.name == "posix" else ():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

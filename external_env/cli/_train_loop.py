@@ -1,12 +1,13 @@
 """The part of ``external-env train`` that needs Ray."""
 
 import functools
+import logging
 import os
 import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,19 +16,44 @@ import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from external_env._core import space_format
+from external_env._core.messages import describe
 from external_env._gc import freeze_what_exists
 from external_env._loading import NamedServing, is_multi_agent, load
+from external_env._private_ray import daemons_in_own_session
+from external_env._state import TrainerStatus
 from external_env.cli import _console, _curve
 from external_env.cli._launch import Job
 from external_env.cli._run import Row, Run, RunFolder
-from external_env.errors import ConfigurationError, PolicyFailed, ServingFailed, ServingFinished
+from external_env.errors import (
+    ConfigurationError,
+    PolicyFailed,
+    RecordingFailed,
+    ServingFailed,
+    ServingFinished,
+)
 from external_env.rllib import private_ray, recipe
+from external_env.rllib._last_good import LastGood
 from external_env.rllib._sampling import Progress
-from external_env.rllib._training import Goal, iterations, server_addresses, stop_serving
+from external_env.rllib._training import (
+    Goal,
+    iterations,
+    report,
+    server_addresses,
+    shut_down_all,
+    stop_serving,
+)
 from external_env.rllib.recipes import own_policy
 
 # How long remote runners get to finish the iteration after Ctrl-C.
 _GRACE_S = 5.0
+# How long a server waits after an iteration that failed before it had sampled anything.
+_PAUSE_S = 0.1
+
+_log = logging.getLogger(__name__)
+
+
+class _NotFinite(Exception):
+    """An update has left NaN or infinity in the weights."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +61,8 @@ class Outcome:
     reached: bool | None
     """``None`` if no stop return was set."""
     stopped_by: str
+    untrained_steps: int
+    is_saved: bool
 
     @property
     def exit_status(self) -> int:
@@ -52,24 +80,43 @@ def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: J
             # Actors mostly wait for one another, so they may outnumber the cores.
             actors = run.settings.runners + run.settings.aggregators
             cpus = max(os.cpu_count() or 1, actors + 1)
-            stack.enter_context(private_ray(job.ray_address, num_cpus=cpus))
+            with daemons_in_own_session():
+                stack.enter_context(private_ray(job.ray_address, num_cpus=cpus))
         except ConnectionError as error:  # Ray's AuthenticationError is one too.
             raise ConfigurationError(f"Cannot use the Ray cluster: {error}") from error
         algo = _build(run, source)
-        stack.callback(algo.stop)
+        stack.callback(_stop, algo)
         freeze_what_exists()
         folder.start(run)
         interrupted = stack.enter_context(
             _console.interruptible(functools.partial(stop_serving, algo))
         )
         print(f"{'Resuming' if source else 'Training'} {run.settings.describe()}", file=sys.stderr)
+        loop = _TrainLoop(algo, run, folder, job)
+        if source is not None and source.source != folder.checkpoint:
+            loop.save()  # A restart must not go back to what was rolled back.
         if job.server is not None:
             announce(server_addresses(algo), folder.path)
-        loop = _TrainLoop(algo, run, folder, job)
         stopped_by = loop.train(goal, interrupted)
-        folder.save(run, algo.save)
-        _curve.draw(run, stop_return, folder.curve)
-    return Outcome(None if stop_return is None else goal.reached(loop.progress), stopped_by)
+        is_saved = loop.save()
+        waiting, problems = shut_down_all(algo)
+        try:
+            _curve.draw(run, stop_return, folder.curve)
+        except (ConfigurationError, OSError) as error:
+            _log.error("%s", error)
+        for problem in problems:
+            _log.error("%s", problem)
+    return Outcome(
+        None if stop_return is None else goal.reached(loop.progress),
+        stopped_by if is_saved and not problems else "error",
+        loop.status.steps_dropped + waiting,
+        is_saved,
+    )
+
+
+def _stop(algo: Any) -> None:
+    with suppress(RecordingFailed):  # It has been reported.
+        algo.stop()
 
 
 def use_one_thread() -> None:
@@ -81,7 +128,7 @@ def _build(run: Run, source: RunFolder | None) -> Any:
     settings = run.settings
     try:
         if source is not None:  # With its own config: a later release's recipe may not fit it.
-            return Algorithm.from_checkpoint(str(source.checkpoint))
+            return Algorithm.from_checkpoint(str(source.source))
         if settings.spaces is None:
             many = is_multi_agent(load(settings.serving))
         else:
@@ -118,11 +165,17 @@ def _give_each_kind_a_policy(config: Any, described: dict[str, Any]) -> None:
 def announce(addresses: list[str], folder: Path | None) -> None:
     print(f"Listening on {', '.join(addresses)}", file=sys.stderr, flush=True)
     if folder is not None:
-        (folder / "address").write_text(f"{addresses[0]}\n")
+        try:
+            (folder / "address").write_text(f"{addresses[0]}\n")
+        except OSError as error:
+            _log.error("Cannot write the address to %s: %s", folder, error)
 
 
 class _TrainLoop:
-    """Keeps the run's record in step with the algorithm."""
+    """Keeps the run's record in step with the algorithm, and undoes an update that fails.
+
+    After such an update a server goes on with the next batch, and any other run stops.
+    """
 
     def __init__(self, algo: Any, run: Run, folder: RunFolder, job: Job) -> None:
         self._algo, self._run, self._folder, self._job = algo, run, folder, job
@@ -131,6 +184,14 @@ class _TrainLoop:
         self.progress.recent_returns.extend(run.recent_returns)
         self._saved = time.monotonic()
         self._started = self._saved - last.seconds
+        self._last_good = LastGood(algo)
+        self._accounted_steps = last.steps
+        self._is_saved = False
+        """Whether the latest checkpoint has the present weights."""
+        self.status = TrainerStatus(steps_trained=last.steps)
+        if folder.has_checkpoint():
+            self.status.checkpoint_time = folder.source.stat().st_mtime
+        self._report()
 
     def train(self, goal: Goal, interrupted: threading.Event) -> str:
         """Returns what stopped it."""
@@ -140,25 +201,91 @@ class _TrainLoop:
             stopped_by = "stop_return" if goal.reached(self.progress) else "max_steps"
         except ServingFinished:
             stopped_by = "serving_finished"
+        except _NotFinite as error:
+            _log.error("%s The run stops, and is saved with the weights before it.", error)
+            stopped_by = "error"
         except (ServingFailed, PolicyFailed) as error:
             traceback.print_exception(error.__cause__ or error)
             stopped_by = "error"
         except Exception:
             traceback.print_exc()
             stopped_by = "error"
+        self._account(is_trained=False)
+        if not self._last_good.update():
+            self._last_good.restore()
         self._record()
         return "interrupt" if interrupted.is_set() else stopped_by
 
+    def save(self) -> bool:
+        """Returns whether it worked. If not, the operator is told, and the run may go on."""
+        self._saved, status = time.monotonic(), self.status
+        try:
+            self._folder.save(self._run, self._algo.save, self._job.keep)
+        except Exception as error:  # RLlib and its libraries have many errors for a full disk.
+            status.checkpoint_problem = describe(error)
+            _log.error("Cannot save a checkpoint in %s: %s", self._folder.path, describe(error))
+        else:
+            status.checkpoint_problem, status.checkpoint_time = None, time.time()
+            self._is_saved = True
+        self._report()
+        return status.checkpoint_problem is None
+
     def _iterate(self, goal: Goal, interrupted: threading.Event) -> None:
         with _console.progress(self._job.max_steps) as show:
-            for _ in iterations(self._algo, goal, self.progress):
+            while not (goal.is_over(self.progress) or interrupted.is_set()):
+                has_just_failed = False
+                try:
+                    self._update(goal)
+                except Exception as error:
+                    if self._job.server is None or isinstance(error, ServingFinished):
+                        raise
+                    has_just_failed = self.status.learner_problem is None
+                    self._recover(error, interrupted)
                 self._record()
+                self._report()
                 show(self.progress.steps, self._run.history[-1].describe())
-                if interrupted.is_set():
-                    return
-                if time.monotonic() - self._saved >= self._job.checkpoint_every_s:
-                    self._folder.save(self._run, self._algo.save)
-                    self._saved = time.monotonic()
+                is_due = time.monotonic() - self._saved >= self._job.checkpoint_every_s
+                is_last = goal.is_over(self.progress) or interrupted.is_set()
+                if (is_due or has_just_failed) and not (self._is_saved or is_last):
+                    self.save()
+
+    def _update(self, goal: Goal) -> None:
+        next(iterations(self._algo, goal, self.progress))
+        if not self._last_good.update():
+            raise _NotFinite("An update made the weights NaN or infinite.")
+        if self.status.learner_problem is not None:
+            _log.warning("The learner works again.")
+        self.status.learner_problem, self._is_saved = None, False
+        self._account(is_trained=True)
+
+    def _recover(self, error: Exception, interrupted: threading.Event) -> None:
+        self._last_good.restore()
+        if self.status.learner_problem is None:
+            _log.error(
+                "An update failed, so its steps are dropped and the last good policy goes on "
+                "serving. The cause: %s",
+                error,
+                exc_info=not isinstance(error, _NotFinite),
+            )
+        self.status.learner_problem = describe(error)
+        if not self._account(is_trained=False):
+            interrupted.wait(_PAUSE_S)
+
+    def _account(self, *, is_trained: bool) -> int:
+        """Counts the steps that were sampled since the last call, and returns their number."""
+        steps, self._accounted_steps = (
+            self.progress.steps - self._accounted_steps,
+            self.progress.steps,
+        )
+        if is_trained:
+            self.status.steps_trained += steps
+        else:
+            self.status.steps_dropped += steps
+        return steps
+
+    def _report(self) -> None:
+        if self._job.server is not None:
+            report(self._algo, self.status)
 
     def _record(self) -> None:
         progress = self.progress
@@ -168,4 +295,7 @@ class _TrainLoop:
         row = Row(progress.steps, progress.episodes, progress.mean_return, seconds)
         self._run.history.append(row)
         self._run.recent_returns = list(progress.recent_returns)
-        self._folder.append(row)
+        with suppress(
+            OSError
+        ):  # The checkpoint has the history too, and a failed save is reported.
+            self._folder.append(row)

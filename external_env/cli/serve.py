@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,9 +18,18 @@ from external_env._gc import freeze_what_exists
 from external_env.cli import _console
 from external_env.cli import _options as options
 from external_env.cli._launch import Job, launch, plan
-from external_env.cli._run import SERVER, RunFolder
+from external_env.cli._run import KEEP, SERVER, RunFolder
 from external_env.env import state_of
-from external_env.errors import ConfigurationError, ServingFinished
+from external_env.errors import ConfigurationError, RecordingFailed, ServingFinished
+
+
+def _seconds(name: str, help: str, default: str) -> Any:
+    """An option for an argument of ``PolicyServer``, which has the default."""
+    return typer.Option(f"--{name}", f"--{name}-s", help=help, show_default=default, metavar="S")
+
+
+def _count(help: str, default: int, least: int = 1) -> Any:
+    return typer.Option(help=help, show_default=str(default), metavar="N", min=least)
 
 
 def serve(
@@ -35,7 +45,59 @@ def serve(
         str | None, typer.Option(help="What clients must show.", envvar="EXTERNAL_ENV_TOKEN")
     ] = None,
     tls_cert: Annotated[Path | None, typer.Option(help="Serve with TLS.", metavar="FILE")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="If it is apart.", metavar="FILE")] = None,
+    tls_key: Annotated[
+        Path | None,
+        typer.Option(
+            help="The private key's PEM file, if the certificate's file does not hold it.",
+            metavar="FILE",
+        ),
+    ] = None,
+    agents: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--agent",
+            "--agents",
+            help="Name an agent that has these spaces. Repeat it for each.",
+            metavar="ID",
+        ),
+    ] = None,
+    strict: Annotated[bool, typer.Option(help="Refuse values outside their space.")] = True,
+    client_timeout: Annotated[
+        float | None,
+        _seconds("client-timeout", "End the episodes of a client that is gone for so long.", "60"),
+    ] = None,
+    action_timeout: Annotated[
+        float | None,
+        _seconds(
+            "action-timeout", "Refuse a request for an action that has waited so long.", "never"
+        ),
+    ] = None,
+    episode_timeout: Annotated[
+        float | None,
+        _seconds("episode-timeout", "End an episode that has had no call for so long.", "never"),
+    ] = None,
+    record_every: Annotated[
+        float | None, _seconds("record-every", "Write the recording this often.", "10")
+    ] = None,
+    reward_window: Annotated[
+        int | None, _count("Hold so many steps back for late rewards.", 0, 0)
+    ] = None,
+    max_policy_lag: Annotated[
+        int | None, _count("Answer during training until so many batches are queued.", 1, 0)
+    ] = None,
+    max_backlog: Annotated[
+        int | None, _count("Slow clients when so many calls are queued.", 1000)
+    ] = None,
+    max_concurrent: Annotated[int | None, _count("Allow so many open episodes.", 10_000)] = None,
+    limits: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--limit",
+            "--limits",
+            help="Change a limit, as in connections=2000. Repeat it for each.",
+            metavar="NAME=VALUE",
+        ),
+    ] = None,
     no_train: Annotated[
         bool, typer.Option("--no-train", help="Serve the best actions of the run in --resume.")
     ] = False,
@@ -53,6 +115,7 @@ def serve(
     resume: options.Resume = None,
     record: options.Record = None,
     checkpoint_every: options.CheckpointEvery = 60.0,
+    keep: options.Keep = KEEP,
     ray_address: options.RayAddress = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -65,10 +128,33 @@ def serve(
             "--env excludes --spaces, --tls-key needs --tls-cert, and --explore needs --no-train."
         )
     tls = [str(file.absolute()) for file in (tls_cert, tls_key) if file]
-    server = {"host": host, "port": port, "token": token, "tls": tls}
+    server = {
+        "host": host,
+        "port": port,
+        "token": token,
+        "tls": tls,
+        "strict": strict,
+        "client_timeout_s": client_timeout,
+        "action_timeout_s": action_timeout,
+        "episode_timeout_s": episode_timeout,
+        "record_to": record and str(record.absolute()),
+        "record_every_s": record_every,
+        "reward_window": reward_window,
+        "max_policy_lag": max_policy_lag,
+        "max_backlog": max_backlog,
+        "max_concurrent": max_concurrent,
+        "limits": dict(map(_limit, limits or ())),
+    }
+    server = {name: value for name, value in server.items() if value is not None}
+    if record_every is not None and record is None:
+        raise ConfigurationError("--record-every needs a folder, in --record.")
     described = _spaces_of_env(env) if env else _spaces_in_file(spaces) if spaces else None
+    if agents:
+        if described is None or "agents" in described:
+            raise ConfigurationError("--agent needs one agent's spaces, from --env or --spaces.")
+        described = space_format.to_json(space_format.from_json(described | {"agents": agents}))
     if no_train:
-        _serve_checkpoint(resume or out, described, server | {"record_to": record}, explore)
+        _serve_checkpoint(resume or out, described, server, explore)
         return
     given = {"serving": SERVER, "spaces": described, "algo": algo, "stack": stack, "seed": seed}
     run, source, folder = plan(
@@ -81,8 +167,18 @@ def serve(
     with closing(_loading.build_server(run.settings.spaces, server)) as trial:
         if not run.settings.runners:
             trial.address  # noqa: B018  (A port that is taken is refused now, not after Ray's start.)
-    job = Job(max_steps, stop_return, checkpoint_every, ray_address, record, server)
+    job = Job(max_steps, stop_return, checkpoint_every, ray_address, None, server, keep)
     raise typer.Exit(launch(run, source, folder, job, as_json))
+
+
+def _limit(given: str) -> tuple[str, float]:
+    name, _, value = given.partition("=")
+    try:
+        return name.strip().replace("-", "_"), float(value)
+    except ValueError:
+        raise ConfigurationError(
+            f"--limit is {given!r}. Pass a name and a number, as in connections=2000."
+        ) from None
 
 
 def _spaces_of_env(env_id: str) -> dict[str, Any]:
@@ -97,10 +193,17 @@ def _spaces_of_env(env_id: str) -> dict[str, Any]:
 
 def _spaces_in_file(file: Path) -> dict[str, Any]:
     try:
-        document = json.loads(file.read_bytes())
+        document = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
     except (OSError, ValueError) as error:
         raise ConfigurationError(f"Cannot read {file} as JSON: {error}") from error
     return space_format.to_json(space_format.from_json(document))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} appears {count} times in one object.")
+    return dict(pairs)
 
 
 def _serve_checkpoint(
@@ -109,6 +212,8 @@ def _serve_checkpoint(
     """Needs no Ray."""
     if path is None:
         raise ConfigurationError("--no-train needs a run or a checkpoint, in --resume.")
+    if RunFolder(path).has_checkpoint():
+        path = RunFolder(path).source
     if described is None:
         settings = RunFolder.containing(path).read().settings
         if settings.spaces is None and settings.env is None:
@@ -120,13 +225,16 @@ def _serve_checkpoint(
     from external_env.rllib._sampling import sampling_of
 
     use_one_thread()
-    with closing(_loading.build_server(described, server)) as env:
+    with suppress(RecordingFailed), closing(_loading.build_server(described, server)) as env:
         runner = Checkpoint.read(path).runner(env, explore=explore)
         freeze_what_exists()
         announce([env.address], None)
         with (
-            _console.interruptible(lambda: state_of(env).close(timeout_s=0)),
+            _console.interruptible(state_of(env).shut_down),
             suppress(ServingFinished),
         ):
             sampling_of(runner).serve_only()
+    if problem := state_of(env).collector.recording.problem:
+        print(problem, file=sys.stderr)
+        raise typer.Exit(3)
     print("Stopped.", file=sys.stderr)

@@ -10,6 +10,7 @@ import typer
 from external_env import _loading
 from external_env.cli import _options as options
 from external_env.cli._launch import Job, launch, plan
+from external_env.cli._run import KEEP
 from external_env.errors import ConfigurationError
 
 
@@ -38,6 +39,7 @@ def train(
     resume: options.Resume = None,
     record: options.Record = None,
     checkpoint_every: options.CheckpointEvery = 60.0,
+    keep: options.Keep = KEEP,
     ray_address: options.RayAddress = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -45,7 +47,7 @@ def train(
 
     Exits with 0 when done, 1 if the stop return was missed, 2 on bad arguments.
     """
-    job = Job(max_steps, stop_return, checkpoint_every, ray_address, record)
+    job = Job(max_steps, stop_return, checkpoint_every, ray_address, record, keep=keep)
     given = {"algo": algo, "serving": serving, "env": env, "stack": stack, "seed": seed}
     run, source, folder = plan(
         given | {"runners": runners, "aggregators": aggregators}, out, resume

@@ -209,3 +209,8 @@ def forget_agent(episode: Any, agent: Any) -> None:
     episode.agent_rewards.pop((agent, episode._agent_to_policy.pop(agent, None)), None)
     for name in "_agent_to_index", "_last_infos", "_last_terminateds", "_last_truncateds":
         getattr(episode, name).pop(agent, None)
+
+
+def training_parts(policy: Any) -> list[Any]:
+    """Returns an old-stack torch policy's optimizers and target networks."""
+    return [*getattr(policy, "_optimizers", ()), *getattr(policy, "target_models", {}).values()]

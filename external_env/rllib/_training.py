@@ -1,10 +1,14 @@
 """Runs an algorithm until it is good enough or out of steps."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from external_env._state import TrainerStatus
 from external_env.rllib._sampling import RETURN_WINDOW, Progress, sampling_of
+
+# A remote runner that is waiting for a batch answers nothing else meanwhile.
+_RUNNER_TIMEOUT_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,31 @@ def iterations(algo: Any, goal: Goal, progress: Progress) -> Iterator[dict[str, 
 def stop_serving(algo: Any) -> None:
     """From another thread: gets the local runner out of ``sample()``, however silent its env."""
     if (sampling := sampling_of(algo.env_runner)) is not None:
-        sampling.state.close(timeout_s=0)
+        sampling.state.shut_down()
+
+
+def shut_down_all(algo: Any) -> tuple[int, list[str]]:
+    """Closes every env. Returns how many steps were left waiting, and the recorders' problems."""
+    results = algo.env_runner_group.foreach_env_runner(_finish, timeout_seconds=_RUNNER_TIMEOUT_S)
+    return sum(count for count, _ in results), [problem for _, problem in results if problem]
+
+
+def report(algo: Any, status: TrainerStatus) -> None:
+    """Gives each env that is a server a copy of the status."""
+
+    def tell(runner: Any) -> None:
+        if (sampling := sampling_of(runner)) is not None and sampling.state.server is not None:
+            sampling.state.server.report(replace(status))
+
+    algo.env_runner_group.foreach_env_runner(tell, timeout_seconds=_RUNNER_TIMEOUT_S)
+
+
+def _finish(runner: Any) -> tuple[int, str | None]:
+    if (sampling := sampling_of(runner)) is None:
+        return 0, None
+    sampling.state.shut_down()
+    collector = sampling.state.collector
+    return collector.count_untaken() + sampling.take_progress().steps, collector.recording.problem
 
 
 def server_addresses(algo: Any) -> list[str]:

@@ -1,8 +1,13 @@
 """Keeps a policy from acting with a model that is being trained."""
 
 import copy
+import logging
 import threading
 from typing import Any
+
+from external_env.rllib._last_good import is_finite
+
+_log = logging.getLogger(__name__)
 
 
 class ActingPolicies:
@@ -25,7 +30,7 @@ class ActingPolicies:
         return max(int(self[policy_id].num_grad_updates) for policy_id in policy_ids)
 
     def update(self) -> None:
-        """Gives the copies the learner's present weights."""
+        """Gives the copies the learner's present weights, if those are finite."""
         if not self._needs_copies:
             return
         with self.changing_weights:
@@ -35,7 +40,10 @@ class ActingPolicies:
                 for name, policy in policies.items()
             }
             for name, acting in self._copies.items():
-                acting.set_weights(policies[name].get_weights())
+                if not is_finite(weights := policies[name].get_weights()):
+                    _log.error("The new weights are not finite, so the ones before go on acting.")
+                    continue
+                acting.set_weights(weights)
                 acting.num_grad_updates = policies[name].num_grad_updates
                 acting.on_global_var_update({"timestep": int(policies[name].global_timestep)})
 

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := -n 2 --dist worksteal
 
-.PHONY: train test test-all test-quick test-thorough fuzz coverage mutants lint gate install
+.PHONY: train test test-all test-quick test-thorough fuzz kit-power coverage mutants lint gate install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -21,10 +21,13 @@ test-quick: $(READY)
 
 test-thorough: $(READY)
 	$(BIN)/pytest $(PARALLEL) --hypothesis-profile thorough --timeout 3600 \
-		tests/test_matrix*.py tests/test_state_machine.py $(ARGS)
+		tests/differential/test_paths.py tests/test_matrix*.py tests/test_state_machine.py $(ARGS)
 
 fuzz: $(READY)
 	$(BIN)/pytest $(PARALLEL) --hypothesis-profile thorough --timeout 3600 tests/net -k no_message $(ARGS)
+
+kit-power: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.testing.power $(ARGS)
 
 coverage: $(READY)
 	$(BIN)/pytest tests/core tests/test_env.py --cov

@@ -19,7 +19,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # Install your project as you always do, with external-env[test] among its dependencies.
+      # external-env is not on a package index. The variable says where pip finds your copy.
+      - run: pip install "${SOURCE:?Set the repository variable EXTERNAL_ENV_SOURCE}"
+        env:
+          SOURCE: ${{ vars.EXTERNAL_ENV_SOURCE }}
       - run: pip install ".[test]"
       - run: external-env gate --candidate latest --with . --bisect tests
       - if: always()

@@ -3,45 +3,22 @@
 import threading
 import time
 
-import numpy as np
 import psutil
 from gymnasium import spaces
 
 from external_env import ExternalEnv
 from external_env.env import state_of
+from external_env.testing._scripts import NUMBER, Script, all_steps, creator, play
 
-NUMBER = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+__all__ = ["NUMBER", "Script", "all_steps", "creator", "play"]
+
 # Long enough for a busy machine; a passing test never waits this long.
 LONG_WAIT_S = 60
-
-
-class Script(ExternalEnv):
-    """An env whose loop is a function. Observations are ``[number]`` unless told otherwise."""
-
-    def __init__(self, script, action_space=None, observation_space=NUMBER, **options):
-        super().__init__(action_space or spaces.Discrete(4), observation_space, **options)
-        self._script = script
-
-    def run(self):
-        self._script(self)
 
 
 def passive_env(action_space=None, observation_space=NUMBER, **options):
     """An env without a loop, for the test itself to call."""
     return ExternalEnv(action_space or spaces.Discrete(4), observation_space, **options)
-
-
-def play(env, rewards, *, first=0, truncated=False, **start_options):
-    """One episode on the policy, which observes first, first + 1, ..."""
-    episode = env.start_episode(**start_options)
-    for t, reward in enumerate(rewards):
-        env.get_action(episode, [first + t])
-        env.log_returns(episode, reward)
-    env.end_episode(episode, [first + len(rewards)], truncated=truncated)
-
-
-def all_steps(rig):
-    return [step for batch in rig.sample_all() for step in batch]
 
 
 def transitions(steps):
@@ -95,11 +72,6 @@ def wait_until_queued(env, count):
 
 def wait_until_slowed(env, callers=1):
     wait_until(lambda: len(collector_of(env)._has_room._waiters) == callers)
-
-
-def creator(make):
-    """For ``config.environment``, which takes a class but no function."""
-    return type("Creator", (), {"__new__": lambda *_: make()})
 
 
 def as_executed(space, action):

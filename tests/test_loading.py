@@ -1,6 +1,8 @@
 import pytest
+from gymnasium import spaces
 
-from external_env import ConfigurationError, _loading
+from external_env import ConfigurationError, ExternalEnv, _loading
+from external_env.rllib import recipe
 from mock_envs import MockEnv
 from serving_adapters import (
     MultiServing,
@@ -47,3 +49,28 @@ def test_a_factory_gets_what_its_signature_asks_for(factory, given, is_adapter):
 def test_something_that_cannot_be_called_is_refused():
     with pytest.raises(ConfigurationError, match="neither a class nor a function"):
         _loading.load("math:pi")
+
+
+class _Seeded(ExternalEnv):
+    def __init__(self, seed=None, rooms=1):
+        super().__init__(spaces.Discrete(2), spaces.Box(0, 1, (1,)))
+        self.got = {"seed": seed, "rooms": rooms}
+
+
+class _Configured(_Seeded):
+    def __init__(self, cfg, seed=None):
+        super().__init__(seed, cfg["rooms"])
+
+
+@pytest.mark.parametrize("make", [_Seeded, _Configured])
+def test_python_and_the_commands_build_an_env_by_one_rule(build_algo, api_stack, make):
+    config = recipe("pg", stack=api_stack, seed=7).environment(make, env_config={"rooms": 3})
+    env = build_algo(config).env_runner.env
+    assert getattr(env, "unwrapped", env).got == {"seed": 7, "rooms": 3}
+    assert _loading.build_alone(make, 7, {"rooms": 3}).got == {"seed": 7, "rooms": 3}
+    assert not _loading.wraps_an_env(make)
+
+
+def test_a_misspelt_key_of_an_env_config_is_named():
+    with pytest.raises(ConfigurationError, match=r"'roms'.*Did you mean 'rooms'"):
+        _loading.build_alone(_Seeded, 0, {"roms": 3})

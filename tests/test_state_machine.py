@@ -363,7 +363,7 @@ class Calls(RuleBasedStateMachine):
         for table in collector_of(self.sampled).buffer._tables.values():
             assert len(table._free) == table.capacity
         if self.has_filter and self.model.seen_in_training:
-            seen = self.rig.runner._env_to_module["MeanStdFilter"][0]._filters[None]
+            seen = self.rig.runner._env_to_module[MeanStdFilter][0]._filters[None]
             assert seen.running_stats.n == self.model.seen_in_training
 
     def check_sizes(self):

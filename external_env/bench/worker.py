@@ -10,7 +10,7 @@ import numpy as np
 from external_env._gc import freeze_what_exists
 from external_env.bench.loops import peak_mb
 from external_env.bench.workloads import PEERS, WORKLOADS
-from external_env.gate.worker import answer_requests, versions
+from external_env.gate.worker import serve_requests, versions
 
 
 class _Worker:
@@ -76,4 +76,4 @@ class _Worker:
 
 
 if __name__ == "__main__":
-    answer_requests(_Worker)
+    serve_requests(_Worker)

@@ -16,7 +16,8 @@ from external_env.gate import environments, render, report, run, sides
 from external_env.gate.catalogue import Selection
 
 _COULD_NOT_RUN = 2
-_SIDE = "A Ray version, latest, current, a Python interpreter, or a saved report."
+_SIDE = "It is a version, latest, current, a Python interpreter, or a saved report."
+_SIDES, _CHECKS = "The two sides", "Checks"
 
 
 class Framework(str, enum.Enum):
@@ -25,22 +26,64 @@ class Framework(str, enum.Enum):
 
 
 def gate(
-    candidate: Annotated[str, typer.Option(help=_SIDE, metavar="B")],
     tests: Annotated[
         list[str] | None,
         typer.Argument(help="Your own tests, to run on both sides.", metavar="[PYTEST_PATHS]..."),
     ] = None,
-    baseline: Annotated[str, typer.Option(help="Likewise.", metavar="A")] = sides.CURRENT,
+    candidate: Annotated[
+        str | None,
+        typer.Option(help=f"The Ray to try. {_SIDE}", metavar="B", rich_help_panel=_SIDES),
+    ] = None,
+    baseline: Annotated[
+        str,
+        typer.Option(help=f"The Ray to compare with. {_SIDE}", metavar="A", rich_help_panel=_SIDES),
+    ] = sides.CURRENT,
+    candidate_with: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Install this on the candidate alone, such as 'numpy==2.2.6'. It may be repeated.",
+            metavar="REQUIREMENT",
+            rich_help_panel=_SIDES,
+        ),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also compare the update of this experiment file, on a sample from its env.",
+            metavar="FILE",
+            rich_help_panel=_CHECKS,
+        ),
+    ] = None,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also compare the outputs of this run's or checkpoint's policy.",
+            metavar="RUN",
+            rich_help_panel=_CHECKS,
+        ),
+    ] = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Leave out learning, checkpoints and speed.")
+        bool,
+        typer.Option(
+            "--quick", help="Leave out learning, checkpoints and speed.", rich_help_panel=_CHECKS
+        ),
     ] = False,
     only: Annotated[
         list[str] | None,
-        typer.Option(help="Run just these checks; * stands for any text.", metavar="CHECK"),
+        typer.Option(
+            help="Run just these checks; * stands for any text.",
+            metavar="CHECK",
+            rich_help_panel=_CHECKS,
+        ),
     ] = None,
     requirements: Annotated[
         list[str] | None,
-        typer.Option("--with", help="Add this to the environments.", metavar="REQUIREMENT"),
+        typer.Option(
+            "--with",
+            help="Install this package or folder on both sides. It may be repeated.",
+            metavar="REQUIREMENT",
+            rich_help_panel=_SIDES,
+        ),
     ] = None,
     allow: Annotated[
         Path | None, typer.Option(help="A TOML file of accepted findings.", metavar="FILE")
@@ -49,7 +92,8 @@ def gate(
         bool, typer.Option("--bisect", help="Find the release that brought each regression.")
     ] = False,
     framework: Annotated[
-        Framework, typer.Option(help="tf2 checks the old API stack with TensorFlow.")
+        Framework,
+        typer.Option(help="tf2 checks the old API stack with TensorFlow.", rich_help_panel=_CHECKS),
     ] = Framework.torch,
     timeout: Annotated[
         float | None,
@@ -73,10 +117,14 @@ def gate(
     """
     if timeout is not None and not 0 < timeout < 1e6:
         raise ConfigurationError(f"--timeout is {timeout}. Pass seconds above 0.")
+    if not (candidate or candidate_with):
+        raise ConfigurationError("Say what to try, with --candidate or --candidate-with.")
+    workload = [str(path.absolute()) if path else None for path in (config, checkpoint)]
     request = run.Request(
         baseline=baseline,
-        candidate=candidate,
-        selection=Selection(quick, framework.value, tuple(only or ())),
+        candidate=candidate or baseline,
+        candidate_changes=tuple(candidate_with or ()),
+        selection=Selection(quick, framework.value, tuple(only or ()), *workload),
         test_paths=tests or [],
         requirements=requirements or [],
         limit_s=timeout,

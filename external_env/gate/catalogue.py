@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 OLDEST_SUPPORTED_RAY = "2.44.1"
 OLDEST_PROBED_RAY = "2.38.0"
@@ -10,6 +11,9 @@ OLDEST_PROBED_RAY = "2.38.0"
 # The user's tests are checks too: this one for the run, and this prefix and a node id for each.
 PYTEST = "pytest"
 PYTEST_LIMIT_S = 600.0
+
+# Adam magnifies rounding errors, and a shuffled batch is summed in another order.
+_UPDATE_TOLERANCE = 2e-3
 
 TARGETS = {"torch": ("new", "old"), "tf2": ("tf2",)}
 
@@ -24,6 +28,8 @@ class Check:
     needs_ray: bool = True
     alters_training: bool = False
     """Whether a value that changes is a regression."""
+    tolerance: float = 1e-4
+    """By what share two values may differ. Two builds of a library may round float32 otherwise."""
     loss: str = ""
     """What to say when a pass becomes a failure."""
 
@@ -41,6 +47,7 @@ def _contract(target: str) -> Iterator[Check]:
         *("fragment-size", "whole-episodes", "transitions", "end-flags", "nested-spaces"),
         *("logged-actions", "logged-action-logp", "action-scale", "training-disabled"),
         *("many-agents", "out-of-bounds", "bad-call", "loop-error", "policy-error", "shutdown"),
+        "private-names",
     ):
         function = f"contract.{name.replace('-', '_')}"
         yield Check(f"contract/{target}/{name}", function, (target,), 30.0, needs_ray=False)
@@ -57,6 +64,23 @@ def _fingerprints(target: str) -> Iterator[Check]:
             f"{prefix}/{algo}-batch", "fingerprints.batch", (target, algo), alters_training=True
         )
     yield Check(f"{prefix}/metric-keys", "fingerprints.metric_keys", (target,))
+
+
+def _updates(stack: str) -> Iterator[Check]:
+    if stack == "tf2":  # These checks read torch's tensors.
+        return
+    variants = dict.fromkeys(("pg", "ppo", "sac", "appo", "impala"), ("discrete", "continuous"))
+    variants |= {"sac": ("continuous",), "dqn": ("double", "simple", "distributional")}
+    compared: dict[str, Any] = {"alters_training": True, "tolerance": _UPDATE_TOLERANCE}
+    for algo, own in variants.items():
+        for variant in own:
+            arguments = stack, algo, variant
+            yield Check(f"update/{stack}/{algo}-{variant}", "updates.update", arguments, **compared)
+    yield Check(f"update/{stack}/priorities", "updates.priorities", (stack,), 30.0, False, True)
+    for algo in "ppo", "dqn", "impala":
+        yield Check(f"update/{stack}/{algo}-remote", "updates.remote", (stack, algo), **compared)
+    for name in "gae", "ppo-loss", "dqn-loss", "vtrace", "distributions", "resume":
+        yield Check(f"known/{stack}/{name}", f"known.{name.replace('-', '_')}", (stack,))
 
 
 def _training(target: str) -> Iterator[Check]:
@@ -79,6 +103,7 @@ def _probe(name: str, loss: str) -> Check:
 
 _COMMON = (
     Check("fingerprint/data-defaults", "fingerprints.data_defaults", (), 30.0, False, True),
+    Check("fingerprint/loss-defaults", "fingerprints.loss_defaults", (), 30.0, False, True),
     Check("fingerprint/other-defaults", "fingerprints.other_defaults", (), 30.0, False),
     _probe("stock-external-env", "stock ExternalEnv stopped sampling"),
     _probe("policy-server", "RLlib's policy server is gone"),
@@ -86,8 +111,15 @@ _COMMON = (
     _probe("episode-return-mean", "episode_return_mean is no longer a mean of recent returns"),
     _probe("offline-estimators", "RLlib's offline estimators became wrong"),
 )
-_KINDS = ("contract", "fingerprint", "probe", PYTEST, "learning", "checkpoint", "speed")
-_QUICK_KINDS = _KINDS[:4]
+# These run only if the gate is given an experiment file or a checkpoint.
+WORKLOAD_UPDATE = Check(
+    "workload/update", "workload.update", (), 600.0, True, True, _UPDATE_TOLERANCE
+)
+WORKLOAD_SAMPLE = Check("workload/sample", "workload.sample", limit_s=600.0)
+WORKLOAD_POLICY = Check("workload/policy", "workload.policy", (), 300.0, False, True)
+
+_QUICK_KINDS = ("contract", "fingerprint", "update", "known", "probe", "workload", PYTEST)
+_KINDS = (*_QUICK_KINDS, "learning", "checkpoint", "speed")
 
 
 def order(check_id: str) -> int:
@@ -97,12 +129,13 @@ def order(check_id: str) -> int:
 
 
 def _checks_for(targets: Sequence[str]) -> list[Check]:
-    makers = _contract, _fingerprints, _training
+    makers = _contract, _fingerprints, _updates, _training
     checks = [check for make in makers for target in targets for check in make(target)]
     return sorted([*checks, *_COMMON], key=lambda check: order(check.id))
 
 
 CHECKS = {check.id: check for check in _checks_for(("new", "old", "tf2"))}
+CHECKS |= {check.id: check for check in (WORKLOAD_SAMPLE, WORKLOAD_UPDATE, WORKLOAD_POLICY)}
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -117,11 +150,15 @@ class Selection:
     quick: bool = False
     framework: str = "torch"
     only: tuple[str, ...] = ()
+    experiment: str | None = None
+    """The path of a team's experiment file."""
+    checkpoint: str | None = None
 
     def checks(self) -> list[Check]:
+        own = [WORKLOAD_UPDATE] * bool(self.experiment) + [WORKLOAD_POLICY] * bool(self.checkpoint)
         return [
             check
-            for check in _checks_for(TARGETS[self.framework])
+            for check in [*_checks_for(TARGETS[self.framework]), *own]
             if self._is_named(check.id) and (check.kind in _QUICK_KINDS or not self.quick)
         ]
 

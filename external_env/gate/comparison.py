@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import shutil
 import statistics
+import sys
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,7 +14,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from external_env.gate.catalogue import Check, Selection
+from external_env.gate.catalogue import (
+    WORKLOAD_POLICY,
+    WORKLOAD_SAMPLE,
+    WORKLOAD_UPDATE,
+    Check,
+    Selection,
+)
 from external_env.gate.environments import Environments
 from external_env.gate.installs import Install
 from external_env.gate.results import GateError, Result, Side, Status
@@ -34,6 +42,7 @@ class Setup:
     limit_s: float | None
     tell: Callable[[str, str], object]
     """Hears each side's role with the check that it starts."""
+    candidate_changes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,12 +64,14 @@ def run(
     """The sides work at the same time, but for the checks that they do together."""
     with ThreadPoolExecutor(len(ROLES)) as threads, ExitStack() as cleanup:
         installs = [
-            _install(setup, source, selection, folder / f"{role}.log", cleanup)
+            _install(setup, role, source, selection, folder, cleanup)
             for role, source in zip(ROLES, sources, strict=True)
         ]
         join = functools.partial(_join, selection=selection, folder=folder)
         baseline, candidate = parties = list(threads.map(join, ROLES, sources, installs))
-        list(threads.map(lambda party: _run_alone(setup, party, selection, test_paths), parties))
+        inputs = _workload_inputs(setup, selection, folder, cleanup)
+        alone = functools.partial(_run_alone, setup, selection, test_paths, inputs)
+        list(threads.map(alone, parties))
         for check in selection.checks():
             if together := {"checkpoint": _restore, "speed": _race}.get(check.kind):
                 setup.tell("both", check.id)
@@ -72,11 +83,13 @@ def run(
 
 
 def _install(
-    setup: Setup, source: Source, selection: Selection, log: Path, cleanup: ExitStack
+    setup: Setup, role: str, source: Source, selection: Selection, folder: Path, cleanup: ExitStack
 ) -> Install | None:
     if isinstance(source, Saved):
         return None
-    python = setup.environments.python(source) if isinstance(source, Version) else source
+    changes = setup.candidate_changes if role == "candidate" else ()
+    python = setup.environments.python(source, changes) if isinstance(source, Version) else source
+    log = folder / f"{role}.log"
     install = Install(python, log, setup.packages, selection.framework, setup.limit_s)
     cleanup.callback(install.abort)
     return install
@@ -102,7 +115,39 @@ def _join(
     return _Party(role, Side(str(source.file), source.side.packages, results), checkpoints, None)
 
 
-def _run_alone(setup: Setup, party: _Party, selection: Selection, paths: Sequence[str]) -> None:
+def _workload_inputs(
+    setup: Setup, selection: Selection, folder: Path, cleanup: ExitStack
+) -> dict[str, dict[str, str]]:
+    """Returns the options of the checks on a team's workload, by check.
+
+    The sample is recorded in the gate's own environment, which has the team's simulator. One that
+    an earlier run left for the same experiment is kept, so that its report can be a baseline.
+    """
+    inputs = {WORKLOAD_POLICY.id: {"checkpoint": str(selection.checkpoint)}}
+    if WORKLOAD_UPDATE in selection.checks():
+        experiment = Path(str(selection.experiment))
+        sample = folder / f"sample-{zlib.crc32(experiment.read_bytes()):08x}"
+        options = {"experiment": str(experiment), "folder": str(sample), "cwd": str(Path.cwd())}
+        if not sample.is_dir():
+            setup.tell("gate", WORKLOAD_SAMPLE.id)
+            log = folder / "sample.log"
+            ours = Install(Path(sys.executable), log, setup.packages, "torch", setup.limit_s)
+            cleanup.callback(ours.abort)
+            result = ours.run(WORKLOAD_SAMPLE, **options)
+            ours.close()
+            if result.status is not Status.PASSED:
+                raise GateError(f"Cannot record a sample for {experiment}: {result.detail}")
+        inputs[WORKLOAD_UPDATE.id] = options
+    return inputs
+
+
+def _run_alone(
+    setup: Setup,
+    selection: Selection,
+    paths: Sequence[str],
+    inputs: dict[str, dict[str, str]],
+    party: _Party,
+) -> None:
     if party.install is None:
         return
     results = party.side.results
@@ -112,7 +157,7 @@ def _run_alone(setup: Setup, party: _Party, selection: Selection, paths: Sequenc
             shutil.rmtree(_checkpoint(party, check), ignore_errors=True)
             results[check.id] = party.install.run(check, save_to=str(_checkpoint(party, check)))
         elif check.kind != "speed":
-            results[check.id] = party.install.run(check)
+            results[check.id] = party.install.run(check, **inputs.get(check.id, {}))
     if paths:
         results |= party.install.run_tests(
             paths, selection.only, lambda test: setup.tell(party.role, test)

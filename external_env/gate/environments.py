@@ -17,14 +17,15 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from external_env.gate.process import write_our_record
 from external_env.gate.results import GateError
 
 _LIMIT_S = 1800.0
 # Ray sets no upper bounds, so an old release does not import with today's libraries.
 _OLD_LIBRARIES = ("numpy<2", "pyarrow<18", "pandas<2.3", "setuptools<80")
 _NEEDS_OLD_LIBRARIES_BEFORE = Version("2.50")
-# Some releases import what they do not require. The rest is for users' tests of a server.
-_ALSO = ("pydantic", "aiohttp", "msgspec")
+# Some releases import what they do not require. The rest is for users' tests.
+_ALSO = ("pydantic", "aiohttp", "msgspec", "scikit-learn", "typer", "matplotlib")
 _SHARED_LIBRARIES = ("numpy", "pandas", "pyarrow", "scipy")
 _TEST_IMPORT = "import torch, ray.data, ray.rllib.algorithms.ppo, ray.rllib.algorithms.dqn"
 
@@ -50,38 +51,45 @@ class Environments:
     framework: str
     say: Callable[[str], object]
 
-    def python(self, ray: Version) -> Path:
-        """The interpreter of an environment with this Ray and our torch. Builds it if need be."""
+    def python(self, ray: Version, changes: Sequence[str] = ()) -> Path:
+        """Returns the interpreter of an environment with this Ray and our torch.
+
+        It is built if need be. ``changes`` are installed last, and replace whatever is there.
+        """
         torch = metadata.version("torch")
         wanted = [f"ray[rllib]=={ray}", f"torch=={torch}", *_extra("test")]
         if self.framework == "tf2":
             wanted += _extra("tf2")
         named = [each for each in self.requirements if not Path(each).exists()]
-        key = json.dumps(
-            [sys.version, sys.base_prefix, wanted, sorted(map(_key, self.requirements))]
-        )
+        own = [sorted(map(_key, each)) for each in (self.requirements, changes)]
+        key = json.dumps([sys.version, sys.base_prefix, wanted, _ALSO, own])
         folder = self.cache / f"ray-{ray}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
         python = folder / "bin" / "python"
         self.cache.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
-            if not (folder / "ready").exists():
+            if is_new := not (folder / "ready").exists():
                 self.say(f"Building an environment with Ray {ray} in {folder}")
                 try:
                     self._build(folder, ray, [*wanted, *named])
                 except BaseException:
                     shutil.rmtree(folder, ignore_errors=True)
                     raise
-                (folder / "ready").write_text(key)
             # A folder or a file may have changed since the last run.
             if paths := [_key(each) for each in self.requirements if each not in named]:
                 _install(python, ray, [*wanted, *paths])
                 _install(python, ray, paths, "--force-reinstall", "--no-deps")
+            if changes and (is_new or paths or any(Path(each).exists() for each in changes)):
+                _install(python, ray, list(map(_key, changes)), "--upgrade")
+            (folder / "ready").write_text(key)
         return python
 
     def _build(self, folder: Path, ray: Version, wanted: list[str]) -> None:
         python = folder / "bin" / "python"
         _run("create a virtual environment", sys.executable, "-m", "venv", "--clear", str(folder))
-        _link_torch(next(folder.glob("lib/python*/site-packages")))
+        site_packages = next(folder.glob("lib/python*/site-packages"))
+        _link_torch(site_packages)
+        # A worker brings our code along. With this record, pip does not look for it on an index.
+        write_our_record(site_packages)
         # Our own versions first, so that Ray is all that differs.
         ours = [f"{name}=={metadata.version(name)}" for name in _SHARED_LIBRARIES]
         attempts: list[Sequence[str]] = [ours, (), _OLD_LIBRARIES]

@@ -7,11 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from external_env.gate.catalogue import CHECKS, order
+from external_env.gate.catalogue import CHECKS, PYTEST, Check, kind_of, order
 from external_env.gate.results import Result, Side, Status
-
-# Two builds of one library may round float32 differently.
-_TOLERANCE = 1e-4
 
 
 class Severity(str, enum.Enum):
@@ -61,32 +58,49 @@ def _compare_status(check: str, old: Result | None, new: Result | None) -> Itera
         yield Finding(check, Severity.REGRESSION, summary)
     elif new and new.status in (Status.ERROR, Status.TIMED_OUT):
         yield Finding(check, Severity.UNJUDGED, summary)
+    elif old is None and new is not None:
+        yield Finding(check, Severity.CHANGE, f"is new, and {summary.removeprefix('not run -> ')}")
     elif before != after:
         yield Finding(check, Severity.CHANGE, summary)
 
 
 def _compare_values(check: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[Finding]:
-    matters = check in CHECKS and CHECKS[check].alters_training
-    severity = Severity.REGRESSION if matters else Severity.CHANGE
+    is_test, known = kind_of(check) == PYTEST, CHECKS.get(check, Check(check, ""))
+    severity = Severity.REGRESSION if known.alters_training or is_test else Severity.CHANGE
     for key in sorted(old | new):
         if key not in old:  # Something more alters nothing that was there.
             yield Finding(check, Severity.CHANGE, "is new", key)
         elif key not in new:
-            yield Finding(check, severity, "is gone", key)
-        elif difference := _difference(old[key], new[key]):
+            # A renamed metric or setting changes no weight. If it does, the weights show that.
+            is_name = key.startswith("term ") or check == "fingerprint/loss-defaults"
+            yield Finding(check, Severity.CHANGE if is_name else severity, "is gone", key)
+        elif difference := (
+            _drift(old[key], new[key])
+            if is_test
+            else _difference(old[key], new[key], known.tolerance)
+        ):
             yield Finding(check, severity, difference, key)
 
 
-def _difference(old: Any, new: Any, path: str = "") -> str | None:
-    """The first one."""
+def _drift(old: dict[str, float], new: dict[str, float]) -> str | None:
+    """Compares a number from ``gate_metric`` within the tolerance that came with it."""
+    allowed = max(new["abs"], new["rel"] * abs(old["value"]))
+    if abs(new["value"] - old["value"]) <= allowed:
+        return None
+    return f"was {old['value']:.6g}, is {new['value']:.6g}, more than {allowed:.3g} away"
+
+
+def _difference(old: Any, new: Any, tolerance: float, path: str = "") -> str | None:
+    """Describes the first difference, if there is one."""
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
-        parts = (_difference(old[key], new[key], f"{path} {key}") for key in old)
+        parts = (_difference(old[key], new[key], tolerance, f"{path} {key}") for key in old)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        parts = (_difference(old[i], new[i], f"{path}[{i}]") for i in range(len(old)))
+        parts = (_difference(old[i], new[i], tolerance, f"{path}[{i}]") for i in range(len(old)))
     else:
         is_same = old == new
         if isinstance(old, float) and isinstance(new, float):
-            is_same = math.isclose(old, new, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE / 10)
+            is_same = math.isclose(old, new, rel_tol=tolerance, abs_tol=tolerance / 10)
+            is_same |= math.isnan(old) and math.isnan(new)
         return None if is_same else f"{path} was {_show(old)}, is {_show(new)}".strip()
     return next(filter(None, parts), None)
 

@@ -15,7 +15,7 @@ from typing import Any
 from external_env.gate.results import GateError, Result, Status
 
 _PACKAGES = ("external_env", "serving_adapters", "mock_envs")
-_EXIT_PATIENCE_S = 20.0
+_EXIT_TIMEOUT_S = 20.0
 
 
 class WorkerLost(Exception):
@@ -30,15 +30,24 @@ def copy_our_packages(folder: Path) -> None:
     """Both sides run this release's code from here, and need not have it installed."""
     for name in _PACKAGES:
         shutil.copytree(str(resources.files(name)), folder / name)
+    write_our_record(folder)
+
+
+def write_our_record(folder: Path) -> None:
+    """Makes this release count as installed in a folder on the search path."""
     ours = metadata.distribution("external-env")
+    extras = "".join(f"Provides-Extra: {e}\n" for e in ours.metadata.get_all("Provides-Extra", []))
     info = folder / f"external_env-{ours.version}.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text(f"Name: external-env\nVersion: {ours.version}\n")
+    (info / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: external-env\nVersion: {ours.version}\n{extras}"
+    )
+    (info / "RECORD").write_text("")
     (info / "entry_points.txt").write_text(ours.read_text("entry_points.txt") or "")
 
 
 class Worker:
-    """Speaks JSON lines with ``worker.answer_requests``. All other output goes to ``log``."""
+    """Speaks JSON lines with ``worker.serve_requests``. All other output goes to ``log``."""
 
     def __init__(
         self,
@@ -95,7 +104,7 @@ class Worker:
         with suppress(OSError):
             self._process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_PATIENCE_S)
+            self._process.wait(_EXIT_TIMEOUT_S)
         self.kill()
         return self._process.wait()
 

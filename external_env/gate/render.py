@@ -1,11 +1,14 @@
 """A report as people and CI systems read it. Text from a check stays text in every format."""
 
+import itertools
 import re
 import string
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from xml.etree import ElementTree
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 from rich.console import Console
 from rich.table import Table
@@ -102,7 +105,7 @@ def compatibility_table(reports: Iterable[Report]) -> str:
     columns: dict[str, list[str]] = {}
     for check in CHECKS:
         kind, second, *_ = check.split("/")
-        if check in ran and kind in ("contract", "learning", "probe"):
+        if check in ran and kind in ("contract", "known", "learning", "probe"):
             title = second if kind == "probe" else f"{kind}, {second}"
             columns.setdefault(title, []).append(check)
     rows: _Rows = [["Ray", *columns]]
@@ -130,14 +133,33 @@ def _verdict(report: Report) -> str:
     ]
     if unjudged:
         parts.append(f"{'and' if regressions else 'but'} {unjudged} could not run")
-    return f"Ray {report.baseline.ray} to {report.candidate.ray}: {', '.join(parts)}"
+    if failing := _failing_throughout(report):
+        parts.append(f"and {len(failing)} failing on both sides")
+    others = [
+        f"{name} {old} to {new}"
+        for name, old, new in _packages(report)[1:]
+        if old != new and name != "ray"
+    ]
+    also = f" ({', '.join(others)})" if others else ""
+    return f"Ray {report.baseline.ray} to {report.candidate.ray}{also}: {', '.join(parts)}"
 
 
 def _tallies(report: Report) -> _Rows:
+    by_check = _by_check(report.findings)
+
+    def outcome(side: Side, check: str, result: Result) -> str:
+        """A check that ran well, but whose values differ from the baseline's, has not passed."""
+        differences = [finding for finding in by_check.get(check, ()) if finding.key]
+        if side is report.baseline or not differences:
+            return result.status.value
+        return "regressed" if any(map(_blocks, differences)) else "changed"
+
     def tally(side: Side, kind: str) -> str:
-        results = [result for check, result in side.results.items() if kind_of(check) == kind]
-        counts = Counter(result.status for result in results)
-        text = ", ".join(f"{counts[status]} {status.value}" for status in Status if counts[status])
+        own = {check: result for check, result in side.results.items() if kind_of(check) == kind}
+        results = list(own.values())
+        counts = Counter(outcome(side, check, result) for check, result in own.items())
+        words = [*(status.value for status in Status), "regressed", "changed"]
+        text = ", ".join(f"{counts[word]} {word}" for word in words if counts[word])
         speeds = [r.detail for r in results if kind == "speed" and "steps/s" in r.detail]
         return f"{text} ({'; '.join(speeds)})" if speeds else text or "none"
 
@@ -151,7 +173,11 @@ def _packages(report: Report) -> _Rows:
     """The rest are in ``report.json``."""
     old, new = report.baseline.packages, report.candidate.packages
     names = [*_ALWAYS_SHOWN, *(name for name in old | new if name.startswith("tensorflow"))]
-    rows = [(name, old.get(name, "none"), new.get(name, "none")) for name in names]
+    for option, value in itertools.pairwise(report.options):
+        if option == "--candidate-with" and not Path(value).exists():
+            names.append(canonicalize_name(re.split(r"[^\w.-]", value)[0]))
+    old, new = ({canonicalize_name(name): v for name, v in side.items()} for side in (old, new))
+    rows = [(name, old.get(name, "none"), new.get(name, "none")) for name in dict.fromkeys(names)]
     return [("Package", "Baseline", "Candidate"), *rows]
 
 

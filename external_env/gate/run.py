@@ -5,6 +5,7 @@ import functools
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from packaging.version import Version
@@ -32,9 +33,16 @@ class Request:
     bisect: bool
     cache: Path
     out: Path
+    candidate_changes: tuple[str, ...] = ()
 
     def options(self) -> list[str]:
         options = [word for each in self.requirements for word in ("--with", each)]
+        options += [word for each in self.candidate_changes for word in ("--candidate-with", each)]
+        for flag, path in (
+            ("--config", self.selection.experiment),
+            ("--checkpoint", self.selection.checkpoint),
+        ):
+            options += [flag, path] if path else []
         if self.selection.framework != "torch":
             options += ["--framework", self.selection.framework]
         return options + ([] if self.limit_s is None else ["--timeout", f"{self.limit_s:g}"])
@@ -46,6 +54,10 @@ def run(
     """``say`` hears what is worth a line, and ``tell`` each side's role and current check."""
     entries = allow.read(request.allow_file) if request.allow_file else []
     sources = [sides.resolve(request.baseline), sides.resolve(request.candidate)]
+    if request.candidate_changes and request.candidate == sides.CURRENT:
+        sources[1] = Version(
+            metadata.version("ray")
+        )  # The gate never changes an environment of yours.
     _refuse_mistakes(request, sources)
     _clear_outputs(request.out, sources)
     cached = environments.Environments(
@@ -53,7 +65,9 @@ def run(
     )
     with tempfile.TemporaryDirectory(prefix="external-env-gate-") as packages:
         copy_our_packages(Path(packages))
-        setup = comparison.Setup(cached, Path(packages), request.limit_s, tell)
+        setup = comparison.Setup(
+            cached, Path(packages), request.limit_s, tell, request.candidate_changes
+        )
         baseline, candidate = comparison.run(
             setup, sources, request.selection, request.test_paths, request.out
         )
@@ -79,6 +93,14 @@ def _refuse_mistakes(request: Request, sources: list[sides.Source]) -> None:
         is_for_tests = request.test_paths and pattern.startswith((PYTEST, "*"))
         if not (is_for_tests or dataclasses.replace(request.selection, only=(pattern,)).checks()):
             raise GateError(f"--only {pattern!r} names no check of this run. Try 'contract/*'.")
+    for path in request.selection.experiment, request.selection.checkpoint:
+        if path and not Path(path).exists():
+            raise GateError(f"There is nothing at {path}.")
+    if request.candidate_changes and not isinstance(sources[1], Version):
+        raise GateError(
+            "--candidate-with changes an environment that the gate builds. Give --candidate as a "
+            "Ray version, or leave it out."
+        )
     if request.requirements and not (
         request.bisect or any(isinstance(s, Version) for s in sources)
     ):

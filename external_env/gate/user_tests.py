@@ -7,6 +7,7 @@ from typing import Any
 
 from external_env.gate.catalogue import PYTEST, Selection
 from external_env.gate.results import Result, Status
+from external_env.testing.plugin import GATE_METRIC
 
 
 def run(say: Callable[..., None], paths: list[str], only: list[str], done: list[str]) -> None:
@@ -68,7 +69,8 @@ class _Reporter:
         elif report.skipped:
             self._result = Result(Status.UNSUPPORTED, _reason(report))
         elif report.when == "call":
-            self._result = Result(Status.PASSED)
+            metrics = dict(each for name, each in report.user_properties if name == GATE_METRIC)
+            self._result = Result(Status.PASSED, values=metrics)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         never_ran = Result(Status.UNSUPPORTED, "it was not run")

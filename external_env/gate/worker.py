@@ -1,4 +1,4 @@
-"""Runs inside one side's interpreter: takes requests on standard input, and answers each."""
+"""Runs inside one side's interpreter: takes requests on standard input, and responds to each."""
 
 import dataclasses
 import faulthandler
@@ -80,17 +80,17 @@ def versions() -> dict[str, str]:
     return installed | imported | {"python": platform.python_version()}
 
 
-def answer_requests(make_worker: Callable[[Callable[..., None], ExitStack], object]) -> None:
-    """Each request names a method of the worker, which answers through the function it is given."""
+def serve_requests(make_worker: Callable[[Callable[..., None], ExitStack], object]) -> None:
+    """Each request names a method of the worker, which responds through the function it is given."""
 
     def say(**message: Any) -> None:
-        print(json.dumps({"gate": message}), file=answers, flush=True)
+        print(json.dumps({"gate": message}), file=responses, flush=True)
 
     # The two streams become ours alone: anything may print, or read its input.
-    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    requests, responses = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    os.register_at_fork(after_in_child=answers.close)  # Or a child would hide our death.
+    os.register_at_fork(after_in_child=responses.close)  # Or a child would hide our death.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
     with ExitStack() as cleanup:
@@ -101,4 +101,4 @@ def answer_requests(make_worker: Callable[[Callable[..., None], ExitStack], obje
 
 if __name__ == "__main__":
     collect_garbage_less_often()
-    answer_requests(_Worker)
+    serve_requests(_Worker)

@@ -17,10 +17,15 @@ SAC_TAKES_DISCRETE = hasattr(DefaultSACTorchRLModule, "_forward_train_discrete")
 """On the new API stack."""
 
 
+def runner_seed(config: Any, worker_index: int) -> int | None:
+    if config.seed is None:
+        return None
+    return int(config.seed + worker_index + 1_000_000 * config.in_evaluation)
+
+
 def seed_runner(config: Any, worker_index: int) -> None:
     """Seeds the global generators, which not every release does for a runner on its own."""
-    if config.seed is not None:
-        seed = config.seed + worker_index + 1_000_000 * config.in_evaluation
+    if (seed := runner_seed(config, worker_index)) is not None:
         update_global_seed_if_necessary(config.framework_str, seed)
 
 

@@ -61,7 +61,7 @@ def small(algo, stack, **options):
     config = recipe(algo, stack=stack, seed=0, **options).training(train_batch_size=12)
     config.env_runners(rollout_fragment_length=12)
     config.reporting(min_sample_timesteps_per_iteration=24, min_time_s_per_iteration=0)
-    if stack == "new":
+    if stack == "new" or algo == "sac":
         config.training(train_batch_size_per_learner=12)
     if algo == "ppo":
         config.training(minibatch_size=12, num_epochs=1)

@@ -62,17 +62,22 @@ def test_a_failed_env_is_replaced_if_the_config_asks_for_that(build_algo, stack)
     assert algo.train()["env_runners"]["num_episodes"] == 3
 
 
+class _Server(PolicyServer):
+    built = ExitStack()
+
+    def __init__(self, config):
+        super().__init__(NUMBER, NUMBER, port=config["port"])
+        self.built.callback(self.close)
+
+
 @pytest.mark.parametrize("stack", ["new", "old"])
 def test_evaluation_on_the_port_of_the_training_server_is_refused_at_once(build_algo, stack):
     with closing(PolicyServer(NUMBER, NUMBER, port=0)) as probe:
         port = probe.port
     config = recipe("pg", stack=stack).evaluation(evaluation_interval=1)
 
-    def make():
-        return servers.enter_context(closing(PolicyServer(NUMBER, NUMBER, port=port)))
-
-    with ExitStack() as servers, pytest.raises(ConfigurationError, match="evaluation_config"):
-        build_algo(config.environment(creator(make)))
+    with _Server.built, pytest.raises(ConfigurationError, match="evaluation_config"):
+        build_algo(config.environment(_Server, env_config={"port": port}))
 
 
 @pytest.mark.parametrize("stack", ["new", "old"])

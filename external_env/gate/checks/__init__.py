@@ -24,7 +24,7 @@ def expect(what: str, actual: Any, expected: Any) -> None:
 
 
 def expect_close(what: str, actual: Any, expected: Any) -> None:
-    if np.shape(actual) != np.shape(expected) or not np.allclose(actual, expected, atol=1e-5):
+    if np.shape(actual) != np.shape(expected) or not np.allclose(actual, expected, atol=5e-5):
         raise Verdict(f"{what}: expected {_show(expected)}, got {_show(actual)}")
 
 

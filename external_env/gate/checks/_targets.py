@@ -15,29 +15,15 @@ from external_env.env import ExternalEnv
 from external_env.rllib import PG, recipe
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import Rig
+from external_env.testing._scripts import Script, creator
 
-NUMBER = gym.spaces.Box(-np.inf, np.inf, (1,), np.float32)
 
-
-class Script(ExternalEnv):
-    """Its loop is a function."""
-
-    def __init__(
-        self,
-        script: Callable[[ExternalEnv], object],
-        action_space: gym.Space[Any] | None = None,
-        observation_space: gym.Space[Any] = NUMBER,
-    ) -> None:
-        super().__init__(action_space or gym.spaces.Discrete(2), observation_space)
-        self._script = script
-
-    def run(self) -> None:
-        self._script(self)
+def two_actions(script: Callable[[ExternalEnv], object]) -> ExternalEnv:
+    return Script(script, gym.spaces.Discrete(2))
 
 
 def scripted(script: Callable[[ExternalEnv], object]) -> type:
-    """For ``config.environment``, which takes a class but no function."""
-    return type("Scripted", (), {"__new__": lambda *_: Script(script)})
+    return creator(lambda: two_actions(script))
 
 
 def driving(

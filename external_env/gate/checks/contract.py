@@ -13,12 +13,22 @@ import numpy as np
 from external_env.env import ExternalEnv
 from external_env.errors import ExternalEnvWarning, InvalidCall, PolicyFailed, ServingFailed
 from external_env.gate.checks import Verdict, expect, expect_close
-from external_env.gate.checks._targets import Script, built, config_for, driving, rig, scripted
+from external_env.gate.checks._targets import (
+    built,
+    config_for,
+    driving,
+    rig,
+    scripted,
+    stack_of,
+    two_actions,
+)
+from external_env.rllib import _internals
 from external_env.testing import SampledStep
+from external_env.testing._scripts import Script, all_steps, play
 from mock_envs import CountingAgentsEnv, CountingEnv, CrashingEnv, Ledger, Life, MockEnv, Transition
 
 _FIELDS = ("observation", "action", "reward", "next_observation", "info")
-# On the new stack a real network takes our fast path, and a mock takes RLlib's own pipeline.
+# On the new stack a real network takes the direct policy, and a mock takes RLlib's own pipeline.
 _BOTH_PATHS = (None, "random")
 
 
@@ -84,7 +94,7 @@ def logged_actions(target: str) -> None:
         env.log_action(episode, [2], 0)
         env.end_episode(episode, [3])
 
-    steps = _all_steps(Script(script), target)
+    steps = _all_steps(two_actions(script), target)
     expect("which actions were logged", [step.logged for step in steps], [True, False, True])
     expect("the logged actions", [step.action for step in steps[::2]], [1, 0])
     expect("their behavior_logp", [step.behavior_logp for step in steps[::2]], [-0.25, None])
@@ -97,7 +107,7 @@ def logged_action_logp(target: str) -> None:
             env.log_action(episode, [3], action)
         env.end_episode(episode, [3])
 
-    logps = np.array([step.action_logp for step in _all_steps(Script(script), target)], float)
+    logps = np.array([step.action_logp for step in _all_steps(two_actions(script), target)], float)
     sums = np.exp(logps).reshape(-1, 2).sum(axis=1)
     expect_close("the policy's probabilities of the two actions, added", sums, np.ones(10))
 
@@ -119,9 +129,9 @@ def action_scale(target: str) -> None:
 def training_disabled(target: str) -> None:
     def script(env: ExternalEnv) -> None:
         for reward in 1, 2, 3:
-            _play(env, [reward], training_enabled=reward != 2)
+            play(env, [reward], training_enabled=reward != 2)
 
-    expect("the rewards", [step.reward for step in _all_steps(Script(script), target)], [1, 3])
+    expect("the rewards", [step.reward for step in _all_steps(two_actions(script), target)], [1, 3])
 
 
 def bad_call(target: str) -> None:
@@ -141,7 +151,7 @@ def bad_call(target: str) -> None:
         env.log_returns(episode, 5)
         env.end_episode(episode, [1])
 
-    expect("the rewards", [step.reward for step in _all_steps(Script(script), target)], [5])
+    expect("the rewards", [step.reward for step in _all_steps(two_actions(script), target)], [5])
     expect("the errors", refused, ["invalid_reward", "invalid_observation"])
 
 
@@ -163,11 +173,16 @@ def shutdown(target: str) -> None:
     expect("the threads left after stop()", left, [])
 
 
+def private_names(target: str) -> None:
+    missing = _internals.missing_names(stack_of(target))
+    expect("the private names of RLlib's that we use and it lacks", missing, [])
+
+
 def episode_metrics(target: str) -> None:
     def script(env: ExternalEnv) -> None:
         while True:
             for rewards in [1, 2, 3], [10] * 7:
-                _play(env, rewards)
+                play(env, rewards)
 
     config = config_for(target, "pg").environment(scripted(script)).training(train_batch_size=20)
     with built(config) as algo:
@@ -177,17 +192,9 @@ def episode_metrics(target: str) -> None:
         expect(key, metrics.get(key), value)
 
 
-def _play(env: ExternalEnv, rewards: list[int], **options: Any) -> None:
-    episode = env.start_episode(**options)
-    for t, reward in enumerate(rewards):
-        env.get_action(episode, [t])
-        env.log_returns(episode, reward)
-    env.end_episode(episode, [len(rewards)])
-
-
 def _all_steps(env: ExternalEnv, target: str, policy: str | None = None) -> list[SampledStep]:
     with rig(env, target, policy) as sampler:
-        return [step for batch in sampler.sample_all() for step in batch]
+        return all_steps(sampler)
 
 
 def _expect_batch_sizes(target: str, mode: str, size: int) -> None:

@@ -1,20 +1,35 @@
 """What RLlib makes of fixed inputs. These assert nothing: the two sides' values are compared."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import tree
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.policy.sample_batch import convert_ma_batch_to_sample_batch
 from ray.rllib.utils.numpy import convert_to_numpy
 
 from external_env.env import ExternalEnv
 from external_env.gate.checks import Verdict
-from external_env.gate.checks._targets import Script, built, config_for, fix_weights, rig, scripted
+from external_env.gate.checks._targets import (
+    built,
+    config_for,
+    fix_weights,
+    rig,
+    scripted,
+    two_actions,
+)
 from external_env.gate.results import Result, Status
 
+# RLlib gives this value to a setting that it no longer reads.
+DEPRECATED_VALUE = -1
 # Each episode's length, and whether it is truncated.
 _EPISODES = ((3, False), (4, True), (5, False))
 _STEPS = sum(length for length, _ in _EPISODES)
@@ -26,6 +41,8 @@ _DATA_DEFAULTS = (
     *("episodes_to_numpy", "explore", "gamma", "normalize_actions", "observation_filter"),
     *("rollout_fragment_length", "lambda_", "n_step"),
 )
+_LOSS_DEFAULTS = ("gamma", "grad_clip", "grad_clip_by", "num_epochs", "minibatch_size")
+_PLUMBING = re.compile("^_|timeout|queue|thread|flight|gpu|aggregat|exploration|prefetch")
 _OTHER_DEFAULTS = (
     *("enable_env_runner_and_connector_v2", "enable_rl_module_and_learner", "framework_str"),
     *("create_env_on_local_worker", "num_env_runners", "num_envs_per_env_runner"),
@@ -41,7 +58,7 @@ _OTHER_DEFAULTS = (
 
 def sample(target: str) -> Result:
     """What the runner returns, with a scripted policy that chooses every other action."""
-    env = Script(lambda env: _loop(env, logs_all=False))
+    env = two_actions(lambda env: _loop(env, logs_all=False))
     with rig(env, target, policy="scripted", explore=False, fragment_length=_STEPS) as sampler:
         sampled = sampler.runner.sample()
     if target == "new":
@@ -94,6 +111,22 @@ def data_defaults() -> Result:
     return Result(Status.PASSED, values=dict(_defaults(_DATA_DEFAULTS)))
 
 
+def loss_defaults() -> Result:
+    """Has every setting that an algorithm adds, but for those about processes and queues."""
+    common, values = vars(AlgorithmConfig()), {}
+    for config in PPOConfig(), DQNConfig(), SACConfig(), APPOConfig(), IMPALAConfig():
+        prefix = type(config).__name__.removesuffix("Config").lower()
+        settings = {
+            name: value
+            for name, value in vars(config).items()
+            if name in _LOSS_DEFAULTS or not (name in common or _PLUMBING.search(name))
+        }
+        for path, value in tree.flatten_with_path(settings):
+            if value != DEPRECATED_VALUE and isinstance(value, bool | int | float | str | None):
+                values[".".join(map(str, (prefix, *path)))] = value
+    return Result(Status.PASSED, values=values)
+
+
 def other_defaults() -> Result:
     return Result(Status.PASSED, values=dict(_defaults(_OTHER_DEFAULTS)))
 
@@ -138,9 +171,9 @@ def _describe(columns: Mapping[str, Any]) -> Result:
     values = {}
     for name, column in columns.items():
         array = np.asarray(column)
-        plain = array.astype(object)
-        plain[array != array] = None  # JSON has no NaN.
-        rows = None if name in _IDS else plain.tolist()
+        json_safe = array.astype(object)
+        json_safe[array != array] = None  # JSON has no NaN.
+        rows = None if name in _IDS else json_safe.tolist()
         values[name] = {"dtype": str(array.dtype), "shape": list(array.shape), "values": rows}
     return Result(Status.PASSED, values=values)
 

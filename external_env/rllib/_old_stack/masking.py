@@ -1,4 +1,4 @@
-"""Action masks on the old API stack. Checkpoints name ``MaskedModel``, so it stays here."""
+"""Action masks on the old API stack. Checkpoints name these classes, so they stay here."""
 
 from typing import Any
 
@@ -16,10 +16,6 @@ class MaskedModel(FullyConnectedNetwork):
 
     masked_value = RULED_OUT
 
-    def __init__(self, *args: Any, masked_value: float, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.masked_value = masked_value
-
     def forward(
         self, input_dict: Any, state: list[Any], seq_lens: Any
     ) -> tuple[torch.Tensor, list[Any]]:
@@ -27,12 +23,13 @@ class MaskedModel(FullyConnectedNetwork):
         return apply_mask(values, input_dict["obs_flat"], self.masked_value), state
 
 
+class MaskedQModel(MaskedModel):
+    masked_value = FLOAT_MIN
+
+
 def use_masked_model(config: Any) -> None:
-    masked_value = RULED_OUT
-    if isinstance(config, DQNConfig):
+    is_dqn = isinstance(config, DQNConfig)
+    if is_dqn:
         # Without DQN's own last layers, the model's outputs are the action values themselves.
         config.training(hiddens=[], dueling=False)
-        masked_value = FLOAT_MIN
-    config.training(
-        model={"custom_model": MaskedModel, "custom_model_config": {"masked_value": masked_value}}
-    )
+    config.training(model={"custom_model": MaskedQModel if is_dqn else MaskedModel})

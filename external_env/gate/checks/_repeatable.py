@@ -1,0 +1,230 @@
+"""Trains an algorithm so that no random number and no thread's timing affects the result."""
+
+import re
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import tree
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+from ray.rllib.utils.numpy import convert_to_numpy
+from torch.overrides import TorchFunctionMode
+
+from external_env.gate.checks import Verdict
+from external_env.gate.checks._targets import built
+
+_UPDATE_LIMIT_S = 20.0
+# A replay buffer is asked for so many times its steps, so that no step is missed.
+_DRAWS_FOR_EACH_STEP = 40
+_TERM = re.compile("loss|kl|entropy|td_error|alpha|q_mean|mean_q|qf_m")
+# RLlib sets these from its config, and does not initialise them at random.
+_NOT_RANDOM = re.compile("alpha|target_entropy|const")
+
+
+def in_one_batch(config: Any, steps: int) -> Any:
+    """Makes an iteration one update on so many steps, in which their order does not matter."""
+    is_new = config.enable_env_runner_and_connector_v2
+    config.env_runners(rollout_fragment_length=steps, batch_mode="truncate_episodes")
+    config.reporting(min_sample_timesteps_per_iteration=0, min_time_s_per_iteration=0)
+    config.training(train_batch_size=steps, train_batch_size_per_learner=steps)
+    if getattr(config, "vtrace", False):
+        config.training(broadcast_interval=10**6)
+        if is_new and hasattr(config, "circular_buffer_num_batches"):
+            config.training(circular_buffer_num_batches=1, circular_buffer_iterations_per_batch=1)
+            config.training(target_network_update_freq=0)
+        return config.callbacks(_EarlierPolicy)
+    if hasattr(config, "num_steps_sampled_before_learning_starts"):
+        kinds = "EpisodeReplayBuffer", "MultiAgentEpisodeReplayBuffer"
+        kind = kinds[config.is_multi_agent] if is_new else "MultiAgentReplayBuffer"
+        config.replay_buffer_config = {"type": kind, "capacity": steps if is_new else 2 * steps}
+        config.replay_buffer_config |= {} if is_new else {"replay_sequence_length": 1}
+        return config.training(num_steps_sampled_before_learning_starts=0, training_intensity=None)
+    # The new stack adds a row to each episode, so a minibatch of so many rows would leave some out.
+    return config.training(minibatch_size=None if is_new or not config.minibatch_size else steps)
+
+
+class _EarlierPolicy(RLlibCallback):
+    """Changes a sample's probabilities, as if a policy that lags behind had chosen the actions."""
+
+    def on_sample_end(self, *, samples: Any, **_: Any) -> None:
+        if isinstance(samples, list):
+            chunks = [c for e in samples for c in getattr(e, "agent_episodes", {0: e}).values()]
+            tables = [{k: v.data for k, v in c.extra_model_outputs.items()} for c in chunks]
+        else:
+            tables = list(samples.as_multi_agent().policy_batches.values())
+        for table in tables:
+            for name in {"action_logp", "action_dist_inputs"} & set(table):
+                table[name] += 0.4 * _noise(np.shape(table[name])).numpy()
+
+
+def _noise(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.sin(1 + 2.4 * torch.arange(int(np.prod(shape)))).reshape(shape)
+
+
+class _FixedNoise(TorchFunctionMode):
+    """Gives SAC's loss, which samples actions, the same numbers whatever the generator's state."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.normal_:
+            return args[0].copy_(_noise(args[0].shape))
+        if func is torch.normal and isinstance(args[0], torch.Tensor):
+            return args[0] + args[1] * _noise(args[0].shape)
+        return func(*args, **(kwargs or {}))
+
+
+class Training:
+    """Follows an algorithm whose config is ``in_one_batch``.
+
+    Attributes:
+        batches: On the new stack, the columns that reached the loss each time.
+        terms: Every value that each term of the loss has had.
+    """
+
+    def __init__(self, algo: Any) -> None:
+        self.algo, self.is_new = algo, algo.config.enable_env_runner_and_connector_v2
+        self.batches: list[dict[str, Any]] = []
+        self.terms: dict[str, list[float]] = {}
+        self._updates = threading.Semaphore(0)
+        if self.is_new:
+            algo.learner_group.foreach_learner(self._watch_learner)
+        else:
+            self._watch_policies()
+        if algo.local_replay_buffer is not None and not algo.config.is_multi_agent:
+            _sample_each_step_once(algo.local_replay_buffer, algo.config.train_batch_size)
+
+    def networks(self) -> dict[str, torch.nn.Module]:
+        if self.is_new:
+            return dict(self.learner.module.items())
+        networks = {}
+        for name, policy in self.algo.env_runner.policy_map.items():
+            networks[name] = policy.model
+            if (target := getattr(policy, "target_model", None)) is not None:
+                networks[f"{name}.target"] = target
+        return networks
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        named = {
+            f"{owner}.{name}": each
+            for owner, network in self.networks().items()
+            for name, each in network.named_parameters()
+        }
+        return dict(sorted(named.items()))
+
+    def weights(self, *, of_targets: bool = False) -> list[float]:
+        is_target = re.compile("target(?!_entropy)|_old_").search
+        own = [p for name, p in self.parameters().items() if bool(is_target(name)) == of_targets]
+        return [number for each in own for number in each.detach().ravel().tolist()]
+
+    def fix_weights(self) -> None:
+        """Sets weights that depend on their place alone. Target networks get other ones."""
+        for i, (name, each) in enumerate(self.parameters().items()):
+            if not _NOT_RANDOM.search(name):
+                rng = np.random.RandomState(zlib.crc32(repr((i, tuple(each.shape))).encode()))
+                size = 0.8 / np.sqrt(each[0].numel()) if each.ndim > 1 else 0.2
+                with torch.no_grad():
+                    each.copy_(torch.as_tensor(rng.normal(0, size, tuple(each.shape))))
+        group = self.algo.env_runner_group
+        if self.is_new:
+            state = {"rl_module": _runners_part(self)}
+            group.foreach_env_runner(lambda runner: runner.set_state(state))
+        else:
+            group.sync_weights()
+
+    def train(self) -> None:
+        with _FixedNoise():
+            result = self.algo.train()
+        if self.is_new and not self._updates.acquire(timeout=_UPDATE_LIMIT_S):
+            raise Verdict("an iteration made no update")
+        for info in () if self.is_new else result["info"]["learner"].values():
+            for name, value in (info | info.get("learner_stats", {})).items():
+                self._note(name, value)
+
+    def _note(self, name: str, value: Any) -> None:
+        if _TERM.search(name) and isinstance(value, torch.Tensor | np.ndarray | np.generic | float):
+            self.terms.setdefault(name, []).append(float(np.mean(convert_to_numpy(value))))
+
+    def _watch_learner(self, learner: Any) -> None:
+        self.learner = learner
+
+        def note_loss(loss: Any, *, batch: Any, fwd_out: Any, **_: Any) -> None:
+            self.batches.append({k: convert_to_numpy(batch[k]) for k in batch if k != "infos"})
+            self._note("loss", loss)
+
+        def note_terms(_: Any, values: Any, *__: Any, **___: Any) -> None:
+            for name, value in values.items() if isinstance(values, dict) else ():
+                self._note(str(name), value)
+
+        after(learner, "compute_loss_for_module", note_loss)
+        after(learner.metrics, "log_dict", note_terms)
+        after(learner, "after_gradient_based_update", lambda *_, **__: self._updates.release())
+
+    def _watch_policies(self) -> None:
+        def note_batch(_: Any, *, train_batch: Any, **__: Any) -> None:
+            self.batches.append({k: np.array(train_batch[k]) for k in train_batch if k != "infos"})
+
+        for policy in self.algo.env_runner.policy_map.values():
+            after(policy.callbacks, "on_learn_on_batch", note_batch)
+        if (thread := getattr(self.algo, "_learner_thread", None)) is not None:
+
+            def wait_for_the_update(*_: Any, **__: Any) -> None:
+                deadline = time.monotonic() + _UPDATE_LIMIT_S
+                while thread.outqueue.empty() and thread.is_alive() and time.monotonic() < deadline:
+                    time.sleep(0.002)
+
+            after(thread.inqueue, "put", wait_for_the_update)
+
+
+@contextmanager
+def training(config: Any) -> Iterator[Training]:
+    with built(config) as algo:
+        yield Training(algo)
+
+
+def after(owner: Any, method: str, hear: Callable[..., object]) -> None:
+    """Has one object's method pass its result and its arguments to ``hear``."""
+    original = getattr(owner, method)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        hear(result, *args, **kwargs)
+        return result
+
+    setattr(owner, method, call)
+
+
+def _runners_part(run: Training) -> Any:
+    state = run.learner.module.get_state(inference_only=True)
+    return state if run.algo.config.is_multi_agent else state["default_policy"]
+
+
+def _sample_each_step_once(buffer: Any, steps: int) -> None:
+    """RLlib's buffer still builds the transitions, but chance no longer decides which are used."""
+    sample = buffer.sample
+
+    def sample_all(*_: Any, **options: Any) -> Any:
+        options.pop("num_items", None)
+        drawn = sample(_DRAWS_FOR_EACH_STEP * steps, **options)
+        if isinstance(drawn, list):
+            keys = [_key(each.get_observations(), each.get_actions()) for each in drawn]
+            return [drawn[i] for i in _firsts(keys, steps)]
+        ((name, batch),) = drawn.policy_batches.items()
+        rows = _firsts(list(map(_key, batch["obs"], batch["actions"], batch["new_obs"])), steps)
+        return MultiAgentBatch({name: SampleBatch({k: batch[k][rows] for k in batch})}, steps)
+
+    buffer.sample = sample_all
+
+
+def _key(*values: Any) -> bytes:
+    return b"".join(np.asarray(leaf).tobytes() for leaf in tree.flatten(values))
+
+
+def _firsts(keys: list[bytes], count: int) -> list[int]:
+    """Returns so many places of different keys, in an order that depends on the keys alone."""
+    places = {key: i for i, key in enumerate(keys)}
+    return np.resize([places[key] for key in sorted(places)], count).tolist()

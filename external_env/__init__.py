@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from external_env.net.async_client import AsyncPolicyClient
     from external_env.net.client import PolicyClient
     from external_env.net.server import PolicyServer
+    from external_env.policy import Policy
+
+__version__ = "0.2.0"
 
 __all__ = [
     "ActionTimeout",
@@ -60,6 +63,7 @@ __all__ = [
     "InvalidInfo",
     "InvalidObservation",
     "InvalidReward",
+    "Policy",
     "PolicyClient",
     "PolicyFailed",
     "PolicyServer",
@@ -81,6 +85,7 @@ _HOMES = {
     "AsyncPolicyClient": "net.async_client",
     "PolicyClient": "net.client",
     "PolicyServer": "net.server",
+    "Policy": "policy",
 }
 
 

@@ -35,8 +35,7 @@ def load(name: str) -> Callable[..., Any]:
         raise ConfigurationError(
             f"{name!r} is neither module:attribute nor one of {', '.join(sorted(installed.names))}."
         )
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    search_current_folder()
     try:
         found: Any = reduce(getattr, attribute.split("."), importlib.import_module(module_name))
     except Exception as error:
@@ -46,6 +45,17 @@ def load(name: str) -> Callable[..., Any]:
     if not callable(found):
         raise ConfigurationError(f"{name!r} is neither a class nor a function.")
     return found
+
+
+def search_current_folder() -> None:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
+def make_gym(env_id: Any, env_config: Mapping[str, Any] | None = None) -> gym.Env[Any, Any]:
+    """Makes a gymnasium env. The module in ``module:Id`` may be in the current folder."""
+    search_current_folder()
+    return gym.make(env_id, **(env_config or {}))
 
 
 def parse_env_config(text: str) -> dict[str, Any]:
@@ -75,7 +85,10 @@ def is_multi_agent(factory: Callable[..., Any]) -> bool:
 
 
 def build(
-    factory: Callable[..., Any], make_env: Callable[[], gym.Env[Any, Any]], seed: int | None
+    factory: Callable[..., Any],
+    make_env: Callable[[], gym.Env[Any, Any]],
+    seed: int | None,
+    env_config: Mapping[str, Any] | None = None,
 ) -> Any:
     """Calls the factory with what its signature asks for.
 
@@ -84,7 +97,7 @@ def build(
     """
     if wraps_an_env(factory):
         return build_adapter(factory, make_env, seed)
-    return build_alone(factory, seed)
+    return build_alone(factory, seed, env_config)
 
 
 def build_adapter(
@@ -158,6 +171,7 @@ def _first_required(factory: Callable[..., Any]) -> str | None:
     return None
 
 
+_SEEDS_APART = 1009
 LAUNCH_VARIABLE = "EXTERNAL_ENV_LAUNCH"
 """JSON with what a command gives its envs, but not its checkpoints: ``record``, ``server``."""
 
@@ -175,10 +189,12 @@ class NamedServing:
             env = build_server(env_config["spaces"], launch.get("server", {"port": 0}))
         else:
             worker_index = getattr(env_config, "worker_index", None) or 0
+            own = env_config.get("env_config")
+            # A resumed run must not replay the scenarios that it began with.
+            offset = _SEEDS_APART * launch.get("steps_so_far", 0)
+            seed = (env_config["seed"] + worker_index + offset) % 2**32
             env = build(
-                load(env_config["serving"]),
-                lambda: gym.make(env_config["env"]),
-                env_config["seed"] + worker_index,
+                load(env_config["serving"]), lambda: make_gym(env_config["env"], own), seed, own
             )
         if launch.get("record") and is_initialised(env):
             record(env, launch["record"])

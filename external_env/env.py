@@ -4,7 +4,7 @@ import numbers
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn, SupportsFloat, TypeVar
 
@@ -14,10 +14,8 @@ from external_env._core.agents import table_for
 from external_env._core.batching import BatchRules, BatchSize, Unit
 from external_env._core.calls import callers_stack_level, validator_for
 from external_env._core.collector import Collector
-from external_env._core.layout import Batch
 from external_env._core.messages import brief
-from external_env._core.policy import FunctionPolicy
-from external_env._core.records import Observations
+from external_env._core.policy import Policy
 from external_env._core.sampler import Sampler
 from external_env._core.spaces import Spaces
 from external_env._state import EnvState
@@ -235,9 +233,9 @@ def start_loop(env: ExternalEnv) -> None:
     state_of(env).start(env.run if has_loop else None, type(env).__name__)
 
 
-def serve_with(env: ExternalEnv, choose: Callable[[Observations], Batch]) -> NoReturn:
+def serve_with(env: ExternalEnv, policy: Policy) -> NoReturn:
     """Starts the env's loop, and answers it without RLlib until it raises ``ServingFinished``."""
-    sampler = Sampler(state_of(env).collector, FunctionPolicy(choose), BatchRules(keeps=()))
+    sampler = Sampler(state_of(env).collector, policy, BatchRules(keeps=()))
     start_loop(env)
     while True:
         with suppress(PolicyFailed):  # Its caller has the error too.

@@ -86,3 +86,9 @@ class ExternalMultiAgentEnv(ExternalEnv):
         For an agent without one, its observation before is repeated.
         """
         self._external_env.calls.end_episode(episode_id, observation_dict, truncated)
+
+
+def env_without_loop(spaces: Spaces) -> ExternalEnv:
+    """Returns an env that only has these spaces, to build a runner with."""
+    kind = ExternalMultiAgentEnv if spaces.is_multi_agent else ExternalEnv
+    return kind(*spaces.as_declared())

@@ -38,16 +38,19 @@ class Noise(Protocol):
 
 class NumpyNoise:
     def __init__(self, seed: int | None) -> None:
-        self._rng = np.random.default_rng(seed)
+        self.reseed(seed)
+
+    def reseed(self, seed: int | None) -> None:
+        self.rng = np.random.default_rng(seed)
 
     def exponential(self, shape: tuple[int, ...]) -> np.ndarray:
-        return self._rng.standard_exponential(shape)
+        return self.rng.standard_exponential(shape)
 
     def normal(self, shape: tuple[int, ...]) -> np.ndarray:
-        return self._rng.standard_normal(shape, np.float32)
+        return self.rng.standard_normal(shape, np.float32)
 
     def uniform(self, shape: tuple[int, ...]) -> np.ndarray:
-        return self._rng.random(shape, np.float32)
+        return self.rng.random(shape, np.float32)
 
 
 class _Part(Protocol):
@@ -87,6 +90,10 @@ class Distribution:
         triples = zip(self._parts, self._spans, self._order, strict=True)
         logps = [part.logp(inputs[:, span], actions[i]) for part, span, i in triples]
         return np.asarray(np.sum(logps, axis=0))
+
+    def spans(self) -> dict[int, slice]:
+        """Returns which of the network's outputs belong to each leaf, by the leaf's number."""
+        return dict(zip(self._order, self._spans, strict=True))
 
     def _in_space_order(self, parts: Batch) -> Batch:
         return [

@@ -72,7 +72,7 @@ class Onnx(Struct, tag=True):
         return outputs, state
 
     def _run(self, arrays: Batch) -> Batch:
-        session, names = _session(self.graph)
+        session, names = session_of(self.graph)
         given = self.weights | dict(zip(input_names(len(arrays) - 1), arrays, strict=True))
         outputs: Batch = session.run(None, {name: given[name] for name in names})
         return outputs
@@ -83,13 +83,13 @@ def input_names(num_states: int) -> list[str]:
 
 
 @functools.lru_cache(maxsize=32)
-def _session(graph: bytes) -> tuple[Any, list[str]]:
+def session_of(graph: bytes) -> tuple[Any, list[str]]:
     """New weights come with the same graph, and so keep their session."""
     try:
         import onnxruntime
     except ImportError as error:
         raise ConfigurationError(
-            'This policy runs on onnxruntime, which the extra "local" installs.'
+            "This policy runs on onnxruntime. Install that package."
         ) from error
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1

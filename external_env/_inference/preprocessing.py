@@ -137,6 +137,11 @@ def require_known_categories(layout: Layout, batch: Batch) -> None:
         raise ValidationError("the network has no input for a discrete value outside its space")
 
 
+def resampled(side: int) -> np.ndarray:
+    """Returns the pixel of an image's side that is nearest to the middle of each new one."""
+    return ((np.arange(IMAGE_SIDE) + 0.5) * side / IMAGE_SIDE).astype(np.int64)
+
+
 def _counts(leaf: Leaf) -> list[int]:
     """Returns how many categories each of a leaf's numbers has, or nothing for other leaves."""
     if not leaf.is_categorical:
@@ -152,10 +157,9 @@ def _convert(
             rows = rows.astype(np.int64) - start
         elif operation == "one_hot":
             (rows,) = Flatten([0], [counts])([rows])
-        elif operation == "resize":  # The nearest pixel to the middle of each new one.
+        elif operation == "resize":
             for axis in 1, 2:
-                places = (np.arange(IMAGE_SIDE) + 0.5) * rows.shape[axis] / IMAGE_SIDE
-                rows = rows.take(places.astype(int), axis)
+                rows = rows.take(resampled(rows.shape[axis]), axis)
         elif operation == "flat":
             rows = rows.reshape(len(rows), -1)
         else:

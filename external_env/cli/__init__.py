@@ -4,22 +4,24 @@ A command's module imports Ray only once its arguments are accepted, so that hel
 """
 
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+from external_env import __version__
 from external_env._gc import collect_garbage_less_often
-from external_env.cli import bench, check, estimate, evaluate, gate, new, serve, train
+from external_env.cli import bench, check, estimate, evaluate, export, gate, new, serve, train
 from external_env.errors import ConfigurationError
 
 _BAD_ARGUMENTS = 2
 # Not every typer release exports this class.
 _UsageError = next(cls for cls in typer.BadParameter.__mro__ if cls.__name__ == "UsageError")
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 app.command()(train.train)
 app.command()(serve.serve)
 app.command()(evaluate.evaluate)
+app.command()(export.export)
 app.command()(estimate.estimate)
 app.command()(check.check)
 app.command()(new.new)
@@ -29,8 +31,14 @@ app.command()(gate.gate_table)
 
 
 @app.callback(invoke_without_command=True)
-def _overview(context: typer.Context) -> None:
+def _overview(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
     """Reinforcement learning with RLlib on systems that run their own loop."""
+    if version:
+        typer.echo(f"external-env {__version__}")
+        raise typer.Exit
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
 

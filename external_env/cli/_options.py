@@ -6,16 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
-from external_env.cli._run import Settings
+from external_env import _loading
+from external_env.training._settings import ALGORITHMS, Job, Settings
 
+WHAT, STOPPING, SAVING, PROCESSES = "What to train", "When to stop", "Saving", "Processes"
+POLICY_HELP = (
+    "A run, a checkpoint, an exported file, the word random, or a rule as module:function."
+)
 
-class Algo(str, enum.Enum):
-    pg = "pg"
-    dqn = "dqn"
-    ppo = "ppo"
-    sac = "sac"
-    appo = "appo"
-    impala = "impala"
+Algo = enum.Enum("Algo", {name: name for name in ALGORITHMS}, type=str)  # type: ignore[misc]
 
 
 class Stack(str, enum.Enum):
@@ -23,49 +22,108 @@ class Stack(str, enum.Enum):
     old = "old"
 
 
-def setting(name: str, help: str, **limits: Any) -> Any:
-    """An option that a resumed run takes from its checkpoint, and so has no default to typer."""
-    return typer.Option(help=help, show_default=str(getattr(Settings, name)), **limits)
+def option(panel: str, help: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **more)
 
 
+def setting(name: str, help: str, panel: str = WHAT, **more: Any) -> Any:
+    """An option that may come from a file or a resumed run, and so has no default to typer."""
+    default = getattr(Settings if hasattr(Settings, name) else Job, name)
+    return option(panel, help, show_default=str(default), **more)
+
+
+def given(
+    env_config: str | None, init_from: Path | None, normalize: bool, **others: Any
+) -> dict[str, Any]:
+    """Returns the options as an experiment file would hold them."""
+    return others | {
+        "env_config": None if env_config is None else _loading.parse_env_config(env_config),
+        "init_from": init_from and str(init_from.absolute()),
+        "normalize": normalize or None,
+    }
+
+
+Config = Annotated[
+    Path | None, option(WHAT, "An experiment file in YAML. The options outrank it.", metavar="FILE")
+]
+Assignments = Annotated[
+    list[str] | None,
+    option(
+        WHAT,
+        "Change any setting, as in lr=3e-4 or model.fcnet_hiddens=[64,64]. It may be repeated.",
+        "--set",
+        metavar="KEY=VALUE",
+    ),
+]
+EnvConfig = Annotated[
+    str | None, typer.Option(help="The env's config, such as '{\"rooms\": 4}'.", metavar="JSON")
+]
+Normalize = Annotated[
+    bool, option(WHAT, "Learn the observations' scale, and keep it with the policy.", "--normalize")
+]
+InitFrom = Annotated[
+    Path | None,
+    option(WHAT, "Start from this run's or checkpoint's weights and scale.", metavar="RUN"),
+]
 AlgoOption = Annotated[Algo | None, setting("algo", "The algorithm, with tuned settings.")]
-StackOption = Annotated[Stack | None, setting("stack", "RLlib's API stack.")]
-Seed = Annotated[int | None, setting("seed", "For the trainer and the loop.", min=0, max=2**31 - 1)]
+StackOption = Annotated[Stack | None, setting("stack", "Which of RLlib's two API stacks to use.")]
+Seed = Annotated[
+    int | None,
+    setting("seed", "The seed of the trainer and the loop.", min=0, max=2**31 - 1, metavar="N"),
+]
 Runners = Annotated[
-    int | None, setting("runners", "Processes that sample, each with its own env.", min=0)
+    int | None,
+    setting(
+        "runners",
+        "How many processes sample, each with its own env.",
+        PROCESSES,
+        min=0,
+        metavar="N",
+    ),
 ]
 Aggregators = Annotated[
-    int | None, setting("aggregators", "Processes that build APPO's or IMPALA's batches.", min=0)
+    int | None,
+    setting(
+        "aggregators",
+        "How many processes build APPO's or IMPALA's batches.",
+        PROCESSES,
+        min=0,
+        metavar="N",
+    ),
 ]
 StopReturn = Annotated[
-    float | None, typer.Option(help="Stop when the last 100 episodes average this.", metavar="R")
+    float | None,
+    option(STOPPING, "Stop when the last 100 episodes average this return.", metavar="R"),
 ]
 Out = Annotated[
     Path | None,
-    typer.Option(
-        help="Where the checkpoint, metrics and curve go. A run that is there is resumed.",
+    option(
+        SAVING,
+        "The run's folder. A run that is there already is resumed.",
         show_default="a new folder in runs/",
         metavar="DIR",
     ),
 ]
 Resume = Annotated[
     Path | None,
-    typer.Option(
-        help="Go on from this run or checkpoint, in its folder or in --out.", metavar="DIR"
-    ),
+    option(SAVING, "Go on from this run or checkpoint, in its folder or in --out.", metavar="DIR"),
 ]
 Record = Annotated[
-    Path | None, typer.Option(help="Write every step here, as Parquet.", metavar="DIR")
+    Path | None, option(SAVING, "Write every step to this folder, as Parquet.", metavar="DIR")
 ]
 CheckpointEvery = Annotated[
-    float, typer.Option(help="How often the run is saved.", metavar="SECONDS", min=0)
+    float | None,
+    setting("checkpoint_every", "How often the run is saved.", SAVING, metavar="SECONDS", min=0),
 ]
 Keep = Annotated[
-    int,
-    typer.Option(help="How many checkpoints are kept, the latest included.", metavar="N", min=1),
+    int | None,
+    setting(
+        "keep", "How many checkpoints are kept, the latest included.", SAVING, metavar="N", min=1
+    ),
 ]
 RayAddress = Annotated[
-    str | None, typer.Option(help="Use this cluster instead of a private Ray.", metavar="HOST:PORT")
+    str | None,
+    option(PROCESSES, "Use this Ray cluster instead of a private Ray.", metavar="HOST:PORT"),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Plot = Annotated[

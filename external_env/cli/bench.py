@@ -9,10 +9,10 @@ from typing import Annotated
 import msgspec
 import typer
 
+from external_env import _console, _plots
 from external_env.bench import run as runs
 from external_env.bench import summary
 from external_env.bench.workloads import OURS, PEERS, REFERENCES, WORKLOADS
-from external_env.cli import _console, _curve
 from external_env.cli import _options as options
 from external_env.errors import ConfigurationError
 
@@ -123,7 +123,7 @@ def _print(summaries: list[summary.Summary], ratios: list[summary.Ratio], run: r
 
 def _draw(summaries: list[summary.Summary], file: Path) -> None:
     colours = dict.fromkeys(OURS, "tab:blue") | dict.fromkeys(PEERS, "tab:orange")
-    with _curve.picture(file, size=(8, 1 + 0.25 * len(summaries))) as axes:
+    with _plots.picture(file, size=(8, 1 + 0.25 * len(summaries))) as axes:
         bars = axes.barh(
             [f"{each.workload}: {each.backend}" for each in summaries],
             [each.steps_per_s for each in summaries],

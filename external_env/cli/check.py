@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from external_env import _loading, testing
-from external_env.cli import _console
+from external_env import _console, _loading, testing
 from external_env.errors import ConfigurationError
 
 _VERDICTS, _SAMPLING = "Verdicts", "Sampling"
@@ -52,8 +51,8 @@ def check(
     policy: Annotated[
         str | None,
         typer.Option(
-            help="A function from an observation to an action, to use in place of random actions.",
-            metavar="MODULE:FUNCTION",
+            help="A run, an exported file or a module:function, to act in place of chance.",
+            metavar="POLICY",
             rich_help_panel=_SAMPLING,
         ),
     ] = None,
@@ -99,7 +98,6 @@ def check(
             _console.quiet_libraries()
             report = testing.check_adapter(factory, timeout_s=timeout)
         else:
-            of_env["policy"] = _loading.load(policy) if policy else None
             of_env["env_config"] = _loading.parse_env_config(env_config or "{}")
             _console.quiet_libraries()
             report = testing.check_serving_env(

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from external_env.cli import _console, _curve
+from external_env import _console, _plots
 from external_env.cli import _options as options
 from external_env.errors import ExternalEnvWarning
 
@@ -62,7 +62,7 @@ def estimate(
     for doubt in doubts:
         print("Warning:", doubt, file=sys.stderr)
     if plot is not None:
-        with _curve.picture(plot) as axes:
+        with _plots.picture(plot) as axes:
             values, margins = zip(
                 *((e.value, e.high - e.value) for e in estimates.values()), strict=True
             )

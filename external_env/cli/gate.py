@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from external_env.cli import _console
+from external_env import _console
 from external_env.errors import ConfigurationError
 from external_env.gate import environments, render, report, run, sides
 from external_env.gate.catalogue import Selection

@@ -4,23 +4,23 @@ import dataclasses
 import json
 import sys
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
-import gymnasium as gym
 import typer
 
-from external_env import _loading
+from external_env import _console, _loading
 from external_env._core import space_format
 from external_env._core.spaces import Spaces
 from external_env._gc import freeze_what_exists
-from external_env.cli import _console
 from external_env.cli import _options as options
-from external_env.cli._launch import Job, launch, plan
-from external_env.cli._run import KEEP, SERVER, RunFolder
-from external_env.env import state_of
+from external_env.env import serve_with, state_of
 from external_env.errors import ConfigurationError, RecordingFailed, ServingFinished
+from external_env.training._folder import RunFolder
+from external_env.training._launch import launch, plan
+from external_env.training._settings import SERVER, Job, gather
 
 
 def _seconds(name: str, help: str, default: str) -> Any:
@@ -99,23 +99,33 @@ def serve(
         ),
     ] = None,
     no_train: Annotated[
-        bool, typer.Option("--no-train", help="Serve the best actions of the run in --resume.")
+        bool,
+        typer.Option(
+            "--no-train", help="Only serve the run, checkpoint or exported file in --resume."
+        ),
     ] = False,
     explore: Annotated[
         bool, typer.Option("--explore", help="With --no-train, draw actions as in training.")
     ] = False,
+    config: options.Config = None,
+    assignments: options.Assignments = None,
+    env_config: options.EnvConfig = None,
+    normalize: options.Normalize = False,
+    init_from: options.InitFrom = None,
     algo: options.AlgoOption = None,
     stack: options.StackOption = None,
     seed: options.Seed = None,
     runners: options.Runners = None,
     aggregators: options.Aggregators = None,
     stop_return: options.StopReturn = None,
-    max_steps: Annotated[int | None, typer.Option(help="Stop at this many steps.", min=1)] = None,
+    max_steps: Annotated[
+        int | None, options.option(options.STOPPING, "Stop at this many steps.", min=1, metavar="N")
+    ] = None,
     out: options.Out = None,
     resume: options.Resume = None,
     record: options.Record = None,
-    checkpoint_every: options.CheckpointEvery = 60.0,
-    keep: options.Keep = KEEP,
+    checkpoint_every: options.CheckpointEvery = None,
+    keep: options.Keep = None,
     ray_address: options.RayAddress = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -148,26 +158,52 @@ def serve(
     server = {name: value for name, value in server.items() if value is not None}
     if record_every is not None and record is None:
         raise ConfigurationError("--record-every needs a folder, in --record.")
-    described = _spaces_of_env(env) if env else _spaces_in_file(spaces) if spaces else None
+    named = options.given(
+        env_config, init_from, normalize, algo=algo, env=env, stack=stack, seed=seed,
+        runners=runners, aggregators=aggregators, max_steps=max_steps, stop_return=stop_return,
+        checkpoint_every=checkpoint_every, keep=keep,
+    )  # fmt: skip
+    given, of_job = gather(config, assignments or (), named)
+    if given.setdefault("serving", SERVER) != SERVER:
+        raise ConfigurationError(
+            f"{config} names a serving env, so it is for `external-env train`."
+        )
+    env, described = given.pop("env", None), given.pop("spaces", None)
+    if "env_config" in given and not env:
+        raise ConfigurationError(
+            "A server's clients build their own envs, so --env-config needs --env."
+        )
+    if spaces or (env and not described):
+        described = (
+            _spaces_in_file(spaces) if spaces else _spaces_of_env(env, given.get("env_config"))
+        )
+    elif described is not None:
+        described = space_format.to_json(space_format.from_json(described))
     if agents:
         if described is None or "agents" in described:
             raise ConfigurationError("--agent needs one agent's spaces, from --env or --spaces.")
         described = space_format.to_json(space_format.from_json(described | {"agents": agents}))
     if no_train:
+        for name in given.keys() & {"rllib", "normalize", "init_from", "policies"}:
+            flag = "--set" if name in ("rllib", "policies") else f"--{name.replace('_', '-')}"
+            raise ConfigurationError(f"--no-train serves the policy as it is. Leave out {flag}.")
         _serve_checkpoint(resume or out, described, server, explore)
         return
-    given = {"serving": SERVER, "spaces": described, "algo": algo, "stack": stack, "seed": seed}
-    run, source, folder = plan(
-        given | {"runners": runners, "aggregators": aggregators}, out, resume
-    )
+    if (
+        described is None
+        and "init_from" in given
+        and not (resume or RunFolder(out or Path()).has_checkpoint())
+    ):
+        described = space_format.to_json(_spaces_of_checkpoint(Path(given["init_from"])))
+    run, source, folder = plan(given | ({"spaces": described} if described else {}), out, resume)
     if run.settings.spaces is None:
         raise ConfigurationError("Say what the spaces are, with --env or --spaces.")
     if source is None:
         run.settings = dataclasses.replace(run.settings, env=env)
-    with closing(_loading.build_server(run.settings.spaces, server)) as trial:
+    with closing(_loading.build_server(run.settings.spaces, server)) as probe:
         if not run.settings.runners:
-            trial.address  # noqa: B018  (A port that is taken is refused now, not after Ray's start.)
-    job = Job(max_steps, stop_return, checkpoint_every, ray_address, None, server, keep)
+            probe.address  # noqa: B018  (A port that is taken is refused now, not after Ray's start.)
+    job = Job(**of_job, ray_address=ray_address, server=server)
     raise typer.Exit(launch(run, source, folder, job, as_json))
 
 
@@ -181,9 +217,9 @@ def _limit(given: str) -> tuple[str, float]:
         ) from None
 
 
-def _spaces_of_env(env_id: str) -> dict[str, Any]:
+def _spaces_of_env(env_id: str, env_config: Any) -> dict[str, Any]:
     try:
-        with closing(gym.make(env_id)) as env:
+        with closing(_loading.make_gym(env_id, env_config)) as env:
             return space_format.to_json(Spaces.single(env.action_space, env.observation_space))
     except Exception as error:
         raise ConfigurationError(
@@ -206,34 +242,56 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+def _spaces_of_checkpoint(path: Path) -> Spaces:
+    _console.quiet_libraries()
+    from external_env.rllib._checkpoints import Checkpoint
+
+    return Checkpoint.read(path).spaces()
+
+
+def _server_loop(path: Path, env: Any, explore: bool) -> Callable[[], object]:
+    """Returns the function that answers the server's calls until it is shut down."""
+    if path.is_file():
+        from external_env.policy._policy import as_policy
+        from external_env.policy._serving import FileRunner, Served
+
+        served = Served(as_policy(path, state_of(env).spaces), explore=explore)
+        cast(Any, state_of(env).server).meet_runner(FileRunner())
+        return lambda: serve_with(env, served)
+    _console.quiet_libraries()
+    from external_env.rllib._checkpoints import Checkpoint
+    from external_env.rllib._sampling import sampling_of
+    from external_env.training._loop import use_one_thread
+
+    use_one_thread()
+    return cast(
+        Callable[[], object],
+        sampling_of(Checkpoint.read(path).runner(env, explore=explore)).serve_only,
+    )
+
+
 def _serve_checkpoint(
     path: Path | None, described: Any, server: dict[str, Any], explore: bool
 ) -> None:
-    """Needs no Ray."""
+    """Starts no Ray."""
     if path is None:
-        raise ConfigurationError("--no-train needs a run or a checkpoint, in --resume.")
+        raise ConfigurationError("--no-train needs a run, a checkpoint or a file, in --resume.")
     if RunFolder(path).has_checkpoint():
         path = RunFolder(path).source
     if described is None:
-        settings = RunFolder.containing(path).read().settings
-        if settings.spaces is None and settings.env is None:
-            raise ConfigurationError("The run does not say its spaces. Give them with --spaces.")
-        described = settings.spaces or _spaces_of_env(str(settings.env))
-    _console.quiet_libraries()
-    from external_env.cli._train_loop import announce, use_one_thread
-    from external_env.rllib._checkpoints import Checkpoint
-    from external_env.rllib._sampling import sampling_of
+        from external_env.policy import _onnx_file
 
-    use_one_thread()
+        own = _onnx_file.read(path).spaces if path.is_file() else _spaces_of_checkpoint(path)
+        described = space_format.to_json(cast(Spaces, own))
     with suppress(RecordingFailed), closing(_loading.build_server(described, server)) as env:
-        runner = Checkpoint.read(path).runner(env, explore=explore)
+        serve_calls = _server_loop(path, env, explore)
         freeze_what_exists()
-        announce([env.address], None)
+        print(f"Listening on {env.address}", file=sys.stderr, flush=True)
         with (
             _console.interruptible(state_of(env).shut_down),
             suppress(ServingFinished),
         ):
-            sampling_of(runner).serve_only()
+            serve_calls()
     if problem := state_of(env).collector.recording.problem:
         print(problem, file=sys.stderr)
         raise typer.Exit(3)

@@ -1,60 +1,89 @@
 """``external-env train``: its arguments."""
 
-import dataclasses
-import sys
-from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
 
-from external_env import _loading
 from external_env.cli import _options as options
-from external_env.cli._launch import Job, launch, plan
-from external_env.cli._run import KEEP
-from external_env.errors import ConfigurationError
+from external_env.training._launch import MAX_STEPS, launch, plan_training
+from external_env.training._settings import Job, gather
+
+_EVALUATION = "Evaluation"
 
 
 def train(
+    config: options.Config = None,
+    assignments: options.Assignments = None,
     algo: options.AlgoOption = None,
     serving: Annotated[
         str | None,
         options.setting(
             "serving",
-            "The loop: simple, part-off-policy, off-policy, multi, or module:attribute.",
+            "Your serving env as module:attribute, or one of the loops simple, part-off-policy, "
+            "off-policy and multi.",
             metavar="NAME",
         ),
     ] = None,
     env: Annotated[
-        str | None, options.setting("env", "The gymnasium env that the loop drives.", metavar="ID")
+        str | None,
+        options.setting("env", "The gymnasium env that such a loop drives.", metavar="ID"),
     ] = None,
+    env_config: options.EnvConfig = None,
+    normalize: options.Normalize = False,
+    init_from: options.InitFrom = None,
     stack: options.StackOption = None,
     seed: options.Seed = None,
-    runners: options.Runners = None,
-    aggregators: options.Aggregators = None,
     stop_return: options.StopReturn = None,
     max_steps: Annotated[
-        int, typer.Option(help="Stop at this many steps, resumed ones included.", min=1)
-    ] = 50_000,
+        int | None,
+        options.option(
+            options.STOPPING,
+            "Stop at this many steps, those of a resumed run included.",
+            show_default=str(MAX_STEPS),
+            metavar="N",
+            min=1,
+        ),
+    ] = None,
+    eval_every: Annotated[
+        int | None,
+        options.option(
+            _EVALUATION,
+            "Play the policy's best actions after every so many steps, and keep the best "
+            "checkpoint.",
+            metavar="STEPS",
+            min=1,
+        ),
+    ] = None,
+    eval_episodes: Annotated[
+        int | None,
+        options.setting(
+            "eval_episodes",
+            "How many episodes an evaluation plays.",
+            _EVALUATION,
+            metavar="N",
+            min=1,
+        ),
+    ] = None,
     out: options.Out = None,
     resume: options.Resume = None,
     record: options.Record = None,
-    checkpoint_every: options.CheckpointEvery = 60.0,
-    keep: options.Keep = KEEP,
+    checkpoint_every: options.CheckpointEvery = None,
+    keep: options.Keep = None,
+    runners: options.Runners = None,
+    aggregators: options.Aggregators = None,
     ray_address: options.RayAddress = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Train a policy from a serving loop. Ctrl-C saves and stops.
+    """Train a policy on a serving env. Ctrl-C saves the run and stops.
 
-    Exits with 0 when done, 1 if the stop return was missed, 2 on bad arguments.
+    Exits with 0 when done, 1 if the stop return was missed, 2 on bad arguments, and 3 on an error.
     """
-    job = Job(max_steps, stop_return, checkpoint_every, ray_address, record, keep=keep)
-    given = {"algo": algo, "serving": serving, "env": env, "stack": stack, "seed": seed}
-    run, source, folder = plan(
-        given | {"runners": runners, "aggregators": aggregators}, out, resume
-    )
-    with redirect_stdout(sys.stderr):  # Importing the user's code may print.
-        if not _loading.wraps_an_env(_loading.load(run.settings.serving)):
-            if env is not None:
-                raise ConfigurationError(f"{run.settings.serving!r} takes no env. Leave out --env.")
-            run.settings = dataclasses.replace(run.settings, env=None)
-    raise typer.Exit(launch(run, source, folder, job, as_json))
+    named = options.given(
+        env_config, init_from, normalize, algo=algo, serving=serving, env=env, stack=stack,
+        seed=seed, runners=runners, aggregators=aggregators, max_steps=max_steps,
+        stop_return=stop_return, eval_every=eval_every, eval_episodes=eval_episodes,
+        checkpoint_every=checkpoint_every, keep=keep,
+    )  # fmt: skip
+    given, of_job = gather(config, assignments or (), named)
+    job = Job(**{"max_steps": MAX_STEPS} | of_job, ray_address=ray_address, record=record)
+    raise typer.Exit(launch(*plan_training(given, out, resume), job, as_json))

@@ -123,7 +123,7 @@ def _workload_inputs(
     The sample is recorded in the gate's own environment, which has the team's simulator. One that
     an earlier run left for the same experiment is kept, so that its report can be a baseline.
     """
-    inputs = {WORKLOAD_POLICY.id: {"checkpoint": str(selection.checkpoint)}}
+    inputs = {WORKLOAD_POLICY.id: {"checkpoint": str(selection.checkpoint), "cwd": str(Path.cwd())}}
     if WORKLOAD_UPDATE in selection.checks():
         experiment = Path(str(selection.experiment))
         sample = folder / f"sample-{zlib.crc32(experiment.read_bytes()):08x}"

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import NoReturn
 
+from external_env._core.policy import FunctionPolicy
 from external_env.env import ExternalEnv, close_for_runner, serve_with
 from external_env.errors import ConfigurationError, ServingFinished
 
@@ -17,7 +18,7 @@ def record_only(env: ExternalEnv) -> None:
     """
     try:
         with suppress(ServingFinished):
-            serve_with(env, _refuse)
+            serve_with(env, FunctionPolicy(_refuse))
     finally:
         close_for_runner(env)
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from external_env import _console
 from external_env.errors import ConfigurationError, ExternalEnvError
 
 _RETRIES = 3
@@ -49,4 +50,5 @@ def run(
 
 
 def _apply(work: Callable[[Any, Any], Any], shared: Any, item: Any) -> Any:
+    _console.quiet_libraries()  # Or each worker would print RLlib's deprecation notices.
     return work(shared, item)

@@ -24,7 +24,8 @@ _MAPPING_TRIALS = 20
 
 def refusal(reason: str) -> CannotExport:
     return CannotExport(
-        f'The policy cannot run in a client, because {reason}. Use inference_mode="remote".'
+        f"The policy cannot run outside RLlib, because {reason}. A client can use "
+        'inference_mode="remote".'
     )
 
 
@@ -95,8 +96,7 @@ def trace(
         else:
             return traced
     assert problem is not None
-    hint = ' (the server needs the extra "local")' if "onnx is not" in str(problem) else ""
-    raise refusal(f"tracing it raised {describe(problem)[:300]}{hint}") from problem
+    raise refusal(f"tracing it raised {describe(problem)[:300]}") from problem
 
 
 def _example(input_shape: tuple[int, ...], initial_state: Batch, rows: int) -> Batch:

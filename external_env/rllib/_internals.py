@@ -23,7 +23,7 @@ USED = {
             "_get_env_id_and_creator _create_local_replay_buffer_if_necessary"
         ),
         "algorithms.algorithm_config:AlgorithmConfig": (
-            "_env_to_module_connector _module_to_env_connector"
+            "_env_to_module_connector _module_to_env_connector _model_config"
         ),
         "connectors.env_to_module:MeanStdFilter": "_filters _init_new_filters _update_stats",
         "connectors.module_to_env:NormalizeAndClipActions": "_action_space_struct",
@@ -105,6 +105,11 @@ def log_steps(runner: Any, *counts: Any) -> None:
 
 def env_creator(algorithm_class: Any, config: Any) -> Any:
     return algorithm_class._get_env_id_and_creator(config.env, config)[1]
+
+
+def own_model_config(config: Any) -> dict[str, Any]:
+    """Returns the model's options without those that the algorithm adds from its other settings."""
+    return dict(config._model_config)
 
 
 def connector_factories(config: Any) -> tuple[Any, Any]:

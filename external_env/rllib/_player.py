@@ -10,7 +10,7 @@ from ray.rllib.algorithms.sac import SACConfig
 
 from external_env._core.layout import Batch, Value, join
 from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput, Trajectory
-from external_env._core.spaces import ONLY_AGENT
+from external_env._core.spaces import ONLY_AGENT, Agent
 from external_env._core.validation import Validator
 from external_env._inference.actor import POLICY_LOGP
 from external_env.rllib._new_stack.direct import DirectPolicy
@@ -20,9 +20,13 @@ from external_env.rllib._sampling import sampling_of
 class Player:
     """Plays one agent. Each episode has its own state in recurrent modules and connectors."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, agent: Agent = ONLY_AGENT) -> None:
         sampling = sampling_of(runner)
-        self._policy, self._layouts = sampling.policy, sampling.spaces.layouts[ONLY_AGENT]
+        self._policy, self._layouts = (
+            sampling.policy,
+            sampling.spaces.layouts[sampling.spaces.key(agent)],
+        )
+        self._agent = agent
         self._scale = sampling.formats[self._layouts].action
         self._validator = Validator(self._layouts.observation)
         self._is_greedy = _has_no_distribution(runner.config)
@@ -36,15 +40,20 @@ class Player:
 
     def begin(self) -> Trajectory:
         """Returns a new episode. It is untrained, so it moves no filter and no schedule on."""
-        trajectory = Trajectory(EpisodeState(None, False, 0, 0.0), ONLY_AGENT, self._layouts)
+        trajectory = Trajectory(EpisodeState(None, False, 0, 0.0), self._agent, self._layouts)
+        trajectory.episode.trajectories[self._agent] = trajectory
         trajectory.rewards = [0.0]
         return trajectory
 
     def act(self, trajectory: Trajectory, observation: Value) -> Value:
-        event = _event(trajectory, self._validator.check(observation, []))
+        output = self.step(trajectory, self._validator.check(observation, []))
+        return self._layouts.action.value(output.actions)
+
+    def step(self, trajectory: Trajectory, observation: Batch) -> PolicyOutput:
+        event = _event(trajectory, observation)
         output = self._choose([event])
         self._commit([event])
-        return self._layouts.action.value(output.actions)
+        return output
 
     def reward(self, trajectory: Trajectory, reward: float) -> None:
         trajectory.rewards[0] += reward
@@ -100,7 +109,9 @@ class Player:
     def _choose(self, events: list[Event]) -> PolicyOutput:
         values = join([event.observation for event in events if event.observation])
         trajectories = [event.trajectory for event in events]
-        request = Observations((), self._layouts, values, trajectories=trajectories, events=events)
+        request = Observations(
+            (), self._layouts, values, self._agent, trajectories=trajectories, events=events
+        )
         output: PolicyOutput = self._policy.compute_actions([request])[0]
         return output
 

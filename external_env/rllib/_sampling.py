@@ -4,29 +4,42 @@ import abc
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from external_env import _loading
+from external_env._core import space_format
 from external_env._core.batching import BatchRules, BatchSize, Unit
 from external_env._core.buffer import VERSION
-from external_env._core.messages import brief
 from external_env._core.policy import Policy
-from external_env._core.records import NO_VERSION, EpisodePart, EpisodeState
+from external_env._core.records import NO_VERSION, EpisodePart, EpisodeState, Fragment
 from external_env._core.sampler import Sampler
 from external_env._core.spaces import Agent
 from external_env._inference.actor import ExportedPolicy
-from external_env.env import ExternalEnv, close_for_runner, is_initialised, start_loop, state_of
+from external_env.env import (
+    ExternalEnv,
+    close_for_runner,
+    require_external_env,
+    start_loop,
+    state_of,
+)
 from external_env.errors import ConfigurationError, PolicyFailed, ServingFailed
 from external_env.rllib._background import BackgroundSampling
-from external_env.rllib._formats import Networks
+from external_env.rllib._compat import runner_seed
+from external_env.rllib._formats import Networks, is_stock
 
 # The keys under which untrained episodes and the policy's lag are reported.
 TRAINING_DISABLED = "training_disabled"
 POLICY_LAG = "policy_lag"
 
+# The key under which a runner's state, and so a checkpoint, holds the env's own spaces.
+SPACES = "external_env_spaces"
+
 RETURN_WINDOW = 100
+_MOST_INFO_KEYS = 100
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +52,31 @@ class Progress:
     episodes: int = 0
     recent_returns: deque[float] = field(default_factory=lambda: deque(maxlen=RETURN_WINDOW))
 
+    logged_steps: int = 0
+    agent_steps: int = 0
+    info_sums: dict[str, list[float]] = field(default_factory=dict)
+    """For each number in the infos, its sum and its count."""
+
+    def add_details(self, fragment: Fragment) -> None:
+        start = fragment.offset + fragment.lookback
+        versions = fragment.columns[VERSION][start : fragment.offset + fragment.size].tolist()
+        self.agent_steps += len(versions)
+        self.logged_steps += versions.count(NO_VERSION)
+        for t, info in fragment.infos.items():
+            for key, value in info.items() if t >= fragment.start else ():
+                if isinstance(value, int | float | np.number | np.bool_) and abs(value) < 1e300:
+                    self._add_info(str(key), float(value), 1)
+
+    def _add_info(self, key: str, total: float, count: float) -> None:
+        if key in self.info_sums or len(self.info_sums) < _MOST_INFO_KEYS:
+            sums = self.info_sums.setdefault(key, [0.0, 0])
+            sums[0], sums[1] = sums[0] + total, sums[1] + count
+
     def add(self, other: "Progress") -> None:
+        self.logged_steps += other.logged_steps
+        self.agent_steps += other.agent_steps
+        for key, sums in other.info_sums.items():
+            self._add_info(key, *sums)
         self.steps += other.steps
         self.episodes += other.episodes
         self.recent_returns.extend(other.recent_returns)
@@ -80,7 +117,7 @@ class Sampling:
         weights_version: Callable[[], int],
         export_policy: Callable[[bool], ExportedPolicy],
     ) -> None:
-        self.env = _require_external_env(env)
+        self.env = require_external_env(env)
         self.state, self.config = state_of(self.env), config
         self.spaces = self.state.spaces
         if config.is_multi_agent and not self.spaces.is_multi_agent:
@@ -92,6 +129,8 @@ class Sampling:
         self.weights_version, self.export_policy = weights_version, export_policy
         self.background = BackgroundSampling(self.state.collector, self.state.max_policy_lag)
         self.policy_lag = 0
+        self.keeps_details = False
+        """Whether ``progress`` also counts logged steps and the numbers in infos."""
         self.progress = Progress()
         # Evaluation trains on nothing, and would wait for ever for an episode that it may count.
         self._keeps: tuple[bool, ...] = (True, False) if config.in_evaluation else (True,)
@@ -109,6 +148,11 @@ class Sampling:
         """Returns each agent's observation space and action space, as RLlib is shown them."""
         formats = {agent: self.formats[each] for agent, each in self.spaces.layouts.items()}
         return {a: (f.observation.space, f.action.policy_space) for a, f in formats.items()}
+
+    def state_with_spaces(self, state: dict[str, Any]) -> dict[str, Any]:
+        with suppress(ConfigurationError):  # JSON cannot hold a Dict whose keys are not strings.
+            state[SPACES] = space_format.to_json(self.spaces)
+        return state
 
     def keeps(self, episode: EpisodeState) -> bool:
         """Whether an episode's steps go into batches."""
@@ -136,6 +180,9 @@ class Sampling:
         ended = self.ended(parts)
         self.progress.steps += sum([part.length for part in parts])
         self.progress.episodes += len(ended)
+        for part in parts if self.keeps_details else ():
+            for fragment in part.fragments:
+                self.progress.add_details(fragment)
         self.progress.recent_returns.extend([part.episode.total_reward for part in ended])
         return parts
 
@@ -214,22 +261,16 @@ class Sampling:
             self.policy_lag = max(0, self.weights_version() - int(chosen.min()))
 
 
+def create_env(creator: Callable[[Any], Any], config: Any, context: Any) -> object:
+    """Calls an env creator. An env's class is built by the rule that the commands follow too."""
+    env = config.env
+    if not (isinstance(env, type) and issubclass(env, ExternalEnv)):
+        return creator(context)
+    if creator is not env and not is_stock(creator):
+        return creator(context)
+    return _loading.build_for_runner(env, context, runner_seed(config, context.worker_index))
+
+
 def sampling_of(runner: object) -> Any:
     """Returns a runner's ``Sampling``, or ``None`` if the runner has no env."""
     return getattr(runner, "_sampling", None)
-
-
-def _require_external_env(env: Any) -> ExternalEnv:
-    if isinstance(env, ExternalEnv):
-        if not is_initialised(env):
-            raise ConfigurationError(
-                f"{type(env).__name__}.__init__ must call "
-                "super().__init__(action_space, observation_space)."
-            )
-        return env
-    remedy = (
-        "It is built on RLlib's class: change the import to `from external_env import ...`."
-        if "ExternalEnv" in [cls.__name__ for cls in type(env).__mro__]
-        else "Wrap a gymnasium env in serving_adapters.SimpleServing, or use RLlib's own runner."
-    )
-    raise ConfigurationError(f"The env is {brief(env)}, not an external_env.ExternalEnv. {remedy}")

@@ -37,6 +37,16 @@ def iterations(algo: Any, goal: Goal, progress: Progress) -> Iterator[dict[str, 
         yield result
 
 
+def keep_details(algo: Any) -> None:
+    """Has every runner count logged steps and the numbers in infos, in its ``Progress``."""
+
+    def switch_on(runner: Any) -> None:
+        if (sampling := sampling_of(runner)) is not None:
+            sampling.keeps_details = True
+
+    algo.env_runner_group.foreach_env_runner(switch_on)
+
+
 def stop_serving(algo: Any) -> None:
     """From another thread: gets the local runner out of ``sample()``, however silent its env."""
     if (sampling := sampling_of(algo.env_runner)) is not None:

@@ -26,12 +26,19 @@ from external_env.errors import ConfigurationError, ServingFailed
 from external_env.rllib import _compat, _internals
 from external_env.rllib._formats import Networks
 from external_env.rllib._group import introduce
+from external_env.rllib._last_good import is_finite
 from external_env.rllib._new_stack import direct
 from external_env.rllib._new_stack.callbacks import call_back
 from external_env.rllib._new_stack.connectors import ConnectorPolicy
 from external_env.rllib._new_stack.exploration import Exploration
 from external_env.rllib._new_stack.export import Exporter
-from external_env.rllib._sampling import POLICY_LAG, TRAINING_DISABLED, RunnerPolicy, Sampling
+from external_env.rllib._sampling import (
+    POLICY_LAG,
+    TRAINING_DISABLED,
+    RunnerPolicy,
+    Sampling,
+    create_env,
+)
 from external_env.rllib._settings import refuse_unsupported
 
 _log = logging.getLogger(__name__)
@@ -143,9 +150,19 @@ class Serving(EnvRunner):
 
     def get_state(self, *args: Any, **kwargs: Any) -> Any:
         with self._paused():
-            return super().get_state(*args, **kwargs)
+            state = super().get_state(*args, **kwargs)
+        is_for_sync = args or kwargs.get("components") is not None
+        return (
+            state if is_for_sync or not self._sampling else self._sampling.state_with_spaces(state)
+        )
 
     def set_state(self, state: dict[str, Any]) -> None:
+        is_server = self._sampling is not None and self._sampling.state.server is not None
+        if is_server and not is_finite(state.get(COMPONENT_RL_MODULE)):
+            _log.error("The new weights are not finite, so the server keeps the ones before.")
+            state = {
+                k: v for k, v in state.items() if k not in (COMPONENT_RL_MODULE, WEIGHTS_SEQ_NO)
+            }
         with self._paused():
             version = _internals.weights_version(self)
             with self._exporter.changing_weights:
@@ -207,11 +224,11 @@ class Serving(EnvRunner):
     def _create_env(self, context: EnvContext) -> object:
         env = self.config.env
         if self._env_creator is not None:
-            return self._env_creator(context)
+            return create_env(self._env_creator, self.config, context)
         if env is None:
             raise ConfigurationError("The config names no env. Set environment(env=...).")
         if callable(env):
-            return env(context)
+            return create_env(env, self.config, context)
         return _internals.env_creator(Algorithm, self.config)(context)
 
 

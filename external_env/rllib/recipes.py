@@ -1,5 +1,6 @@
 """Tuned settings that learn CartPole in about 10,000 steps, and start other small tasks well."""
 
+import fnmatch
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
-from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from external_env.errors import ConfigurationError
@@ -41,8 +42,9 @@ def recipe(
     seed: int | None = None,
     multi_agent: bool = False,
     masked: bool = False,
+    normalize: bool = False,
 ) -> AlgorithmConfig:
-    """An ordinary RLlib config with our runner in it, local. Add ``.environment(...)``.
+    """Returns a tuned RLlib config that samples an ``ExternalEnv`` in the trainer's process.
 
     Args:
         algo: ``"pg"``, ``"dqn"``, ``"ppo"``, ``"sac"``, ``"appo"`` or ``"impala"``.
@@ -50,6 +52,17 @@ def recipe(
         seed: For the trainer. The env takes its own.
         multi_agent: For an ``ExternalMultiAgentEnv``. All agents get the policy ``"shared"``.
         masked: Never choose an action that is 0 in the observation's ``"action_mask"``.
+        normalize: Learn the observations' mean and deviation, and scale them by those. The
+            statistics go into checkpoints and exported files.
+
+    Returns:
+        A config that can be changed like any other.
+
+    Raises:
+        ConfigurationError: There is no such recipe, or the options do not go together.
+
+    Example:
+        >>> algo = recipe("ppo", seed=0, normalize=True).environment(Plant).build_algo()
     """
     if algo not in _RECIPES:
         raise ConfigurationError(f"There is no recipe for {algo!r}. Choose from {list(_RECIPES)}.")
@@ -57,20 +70,27 @@ def recipe(
         raise ConfigurationError(f"stack is {stack!r}. Choose 'new' or 'old'.")
     if masked and algo not in _MASKED_MODULES:
         raise ConfigurationError(f"{algo!r} takes no mask. Choose from {list(_MASKED_MODULES)}.")
+    if masked and normalize:
+        raise ConfigurationError("normalize would scale the mask too. Scale the rest in your loop.")
     config, network = _RECIPES[algo](stack)
     config.debugging(seed=seed).env_runners(num_env_runners=0)
     config.fault_tolerance(delay_between_env_runner_restarts_s=1.0)
     if multi_agent:
         config.multi_agent(policies={SHARED_POLICY}, policy_mapping_fn=shared_policy)
     if stack == "old":
+        config.env_runners(observation_filter="MeanStdFilter" if normalize else "NoFilter")
         return _on_old_stack(config.training(model=network), masked=masked)
     if masked:
         module, catalog = _MASKED_MODULES[algo]
         config.rl_module(rl_module_spec=RLModuleSpec(module, catalog_class=catalog))
     flatten = functools.partial(_flatten, multi_agent=multi_agent, masked=masked)
+    if normalize:
+        flatten = functools.partial(_flatten_and_normalize, multi_agent=multi_agent)
     return config.rl_module(model_config=network).env_runners(
         env_runner_cls=ExternalMultiAgentEnvRunner if multi_agent else ExternalEnvRunner,
-        env_to_module_connector=flatten if multi_agent or masked else flatten_unless_box,
+        env_to_module_connector=flatten
+        if multi_agent or masked or normalize
+        else flatten_unless_box,
     )
 
 
@@ -91,6 +111,16 @@ def own_policy(agent: Any, *_: Any, **__: Any) -> str:
     return str(agent)
 
 
+def policy_by_pattern(patterns: dict[str, list[str]], agent: Any, *_: Any, **__: Any) -> str:
+    """Returns the first policy that lists the agent's id, in which ``*`` stands for any text."""
+    for policy, own in patterns.items():
+        if any(str(agent) == each or fnmatch.fnmatchcase(str(agent), each) for each in own):
+            return policy
+    raise ConfigurationError(
+        f"Agent {agent!r} has no policy. List it under one of {list(patterns)}."
+    )
+
+
 def flatten_unless_box(env: Any, all_spaces: Any = None, device: Any = None) -> list[Any]:
     """The new stack's networks take only a Box; the old stack flattens by itself."""
     return _flatten(env, all_spaces, multi_agent=False, masked=False)
@@ -104,6 +134,13 @@ def _flatten(
     if all(isinstance(each, spaces.Box) for each in (space.values() if multi_agent else [space])):
         return []
     return [FlattenObservations(multi_agent=multi_agent)]
+
+
+def _flatten_and_normalize(
+    env: Any, all_spaces: Any = None, device: Any = None, *, multi_agent: bool
+) -> list[Any]:
+    flatten = _flatten(env, all_spaces, multi_agent=multi_agent, masked=False)
+    return [*flatten, MeanStdFilter(multi_agent=multi_agent)]
 
 
 def _on(stack: str, config: AlgorithmConfig) -> Any:

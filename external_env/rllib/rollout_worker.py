@@ -17,10 +17,11 @@ from external_env.errors import ConfigurationError, ServingFailed
 from external_env.rllib import _compat, _internals
 from external_env.rllib._formats import Networks
 from external_env.rllib._group import introduce
+from external_env.rllib._last_good import is_finite
 from external_env.rllib._old_stack.acting import ActingPolicies
 from external_env.rllib._old_stack.export import Exporter
 from external_env.rllib._old_stack.policy import OldStackPolicy
-from external_env.rllib._sampling import Sampling, sampling_of
+from external_env.rllib._sampling import Sampling, create_env, sampling_of
 from external_env.rllib._settings import refuse_unsupported
 
 _log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class ExternalRolloutWorker(RolloutWorker):
             """The base class would build a stepping sampler round an env: it gets the spaces."""
             self.preprocessing_enabled = _internals.has_preprocessors(config)
             if needs_env:
-                sampling = self._connect(env_creator(context))
+                sampling = self._connect(create_env(env_creator, config, context))
                 known_spaces.update(_spaces_by_policy(config, sampling.agent_spaces()))
                 if validate_env is not None:
                     validate_env(sampling.env, context)
@@ -107,12 +108,17 @@ class ExternalRolloutWorker(RolloutWorker):
         return batch
 
     def set_weights(self, *args: Any, **kwargs: Any) -> None:
+        is_server = self._sampling is not None and self._sampling.state.server is not None
+        if is_server and not is_finite(args[0] if args else kwargs.get("weights")):
+            _log.error("The new weights are not finite, so the server keeps the ones before.")
+            return
         with self._changing_weights():
             super().set_weights(*args, **kwargs)
 
     def get_state(self) -> Any:
         with self._paused():
-            return super().get_state()
+            state = super().get_state()
+        return self._sampling.state_with_spaces(state) if self._sampling else state
 
     def set_state(self, state: dict[str, Any]) -> None:
         with self._changing_weights():
@@ -159,7 +165,8 @@ class ExternalRolloutWorker(RolloutWorker):
                     raise
                 _log.exception("The env failed, and is replaced by a new one")
                 sampling.stop()
-                self._introduce(self._connect(self.env_creator(self.env_context)))
+                env = create_env(self.env_creator, self.config, self.env_context)
+                self._introduce(self._connect(env))
         raise AssertionError("Only a worker with an env has a reader.")
 
     def _take_metrics(self) -> list[RolloutMetrics]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from external_env._core.hooks import hook_of_new_envs
 from external_env._core.layout import Batch
+from external_env._core.policy import FunctionPolicy
 from external_env._core.records import Observations
 from external_env._core.spaces import Spaces
 from external_env.env import ExternalEnv, require_external_env, serve_with, state_of
@@ -97,7 +98,7 @@ class CheckRun:
     def sampler_for(self, env: ExternalEnv) -> Callable[[], object]:
         """Returns the function that serves the env until it has enough or the env is closed."""
         if self.stack is None:
-            return lambda: serve_with(env, _placeholders)
+            return lambda: serve_with(env, FunctionPolicy(_placeholders))
         rig = Rig(
             env,
             self.stack,

@@ -12,6 +12,7 @@ import gymnasium as gym
 from external_env import _loading
 from external_env.env import ExternalEnv, state_of
 from external_env.errors import ConfigurationError
+from external_env.policy._policy import as_policy
 from external_env.testing._check_run import CheckRun
 from external_env.testing._driver import Chooser, Driver, RandomActions, following
 from external_env.testing._probe import Probes
@@ -87,9 +88,7 @@ def check_serving_env(
     _require_arguments(make, stacks, timeout_s)
     _require_steps(steps)
     require_reasons(expect, SERVING_RULES)
-    if policy is not None and not callable(policy):
-        raise ConfigurationError("policy must be a function from an observation to an action.")
-    choose = RandomActions() if policy is None else following(policy)
+    choose = RandomActions() if policy is None else following(as_policy(policy))
 
     def build(seed: int) -> Any:
         return _loading.build_alone(make, seed, env_config)

@@ -1,7 +1,5 @@
 """Chooses the actions of a check's runs, so that a run can be repeated or changed in one place."""
 
-import functools
-import re
 import threading
 import zlib
 from collections import Counter
@@ -10,15 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
-from external_env._core.layout import Batch, Leaf, Value
+from external_env._core.layout import Value
 from external_env._core.spaces import Agent, Layouts, Spaces
-from external_env._core.validation import Validator
+from external_env._inference.random_actions import random_action
+from external_env.policy._policy import Policy, step
 from external_env.testing._call_log import Entry
 from external_env.testing._reported import addressed, by_agent
-
-_MASK_NAME = re.compile("mask|legal|valid|avail", re.IGNORECASE)
 
 
 class Place(NamedTuple):
@@ -50,60 +46,17 @@ class RandomActions:
         episode = 0 if self.is_alike else place.episode
         t = place.t >> (episode % 7 if self.is_sticky else 0)
         rng = np.random.default_rng([self.seed, episode, zlib.crc32(repr(place.agent).encode()), t])
-        layout = layouts.action
-        if (mask := action_mask(layouts, observation)) is not None:
-            (leaf,) = layout.leaves
-            picks = [rng.choice(np.flatnonzero(each)) if each.any() else 0 for each in mask]
-            return layout.value(
-                [(leaf.low + np.reshape(picks, leaf.shape)).astype(leaf.dtype)[None]]
-            )
-        return layout.value([_draw(leaf, rng)[None] for leaf in layout.leaves])
+        return random_action(layouts, observation, rng)
 
 
-def action_mask(layouts: Layouts, observation: Value) -> Batch | None:
-    """Returns the allowed values of each categorical action, if the observation has a mask."""
-    action, *others = layouts.action.leaves
-    if others or not (action.is_categorical and layouts.observation.is_nested):
-        return None
-    counts = np.ravel(action.high - action.low + 1)
-    for leaf, part in zip(
-        layouts.observation.leaves, layouts.observation.split(observation), strict=True
-    ):
-        if is_mask(leaf) and leaf.size == counts.sum():
-            return np.split(np.ravel(part) > 0, counts.cumsum()[:-1])
-    return None
+def following(policy: Policy) -> Chooser:
+    """Asks a user's policy. Each run starts its episodes anew."""
 
-
-def is_mask(leaf: Leaf) -> bool:
-    return bool(leaf.path and _MASK_NAME.search(str(leaf.path[-1])))
-
-
-@functools.lru_cache(maxsize=256)
-def _is_bounded(leaf: Leaf) -> bool:
-    return leaf.is_bounded
-
-
-def _draw(leaf: Leaf, rng: np.random.Generator) -> np.ndarray:
-    if _is_bounded(leaf):
-        width = leaf.high - leaf.low.astype(float) + (not leaf.is_continuous)
-        drawn = leaf.low + rng.random(leaf.shape) * width
-        return np.asarray(drawn if leaf.is_continuous else np.floor(drawn), leaf.dtype)
-    if not leaf.is_continuous:
-        return np.asarray(np.clip(rng.integers(-3, 4, leaf.shape), leaf.low, leaf.high), leaf.dtype)
-    share, low, high = rng.uniform(1e-9, 1, leaf.shape), leaf.low.astype(float), leaf.high
-    has_low, has_high = np.isfinite(low), np.isfinite(high)
-    with np.errstate(invalid="ignore"):
-        choices = [low + share * (high - low), low - np.log(share), high + np.log(share)]
-    drawn = np.select([has_low & has_high, has_low, has_high], choices, ndtri(share))
-    return np.asarray(np.clip(drawn.astype(leaf.dtype), leaf.low, leaf.high))
-
-
-def following(policy: Callable[[Value], Value]) -> Chooser:
-    """Asks a user's function, which gets each observation in its space's own types."""
-
-    def choose(_: Place, layouts: Layouts, observation: Value) -> Value:
-        seen = layouts.observation.value(layouts.observation.batch(observation))
-        return layouts.action.value(Validator(layouts.action).check(policy(seen), []))
+    def choose(place: Place, layouts: Layouts, observation: Value) -> Value:
+        if not place.t:
+            policy.reset(place[:2])
+        seen = layouts.observation.batch(observation)
+        return layouts.action.value(step(policy, place[:2], place.agent, layouts, seen).actions)
 
     return choose
 

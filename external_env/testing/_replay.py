@@ -8,9 +8,10 @@ import numpy as np
 
 from external_env._core.layout import Layout, Value
 from external_env._core.spaces import Agent, Layouts, Spaces
+from external_env._inference.random_actions import action_mask
 from external_env.errors import ActionTimeout
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import Chooser, Driver, Place, action_mask
+from external_env.testing._driver import Chooser, Driver, Place
 from external_env.testing._reported import ReportedEpisode, ReportedStep
 
 Key = tuple[int, Agent]

@@ -39,7 +39,7 @@ _KNOWN_CONNECTORS = {
 }
 
 
-class _Network(torch.nn.Module):
+class PolicyNetwork(torch.nn.Module):
     """A policy's model as a function of tensors, from inputs and state to outputs and state."""
 
     def __init__(self, policy: Any) -> None:
@@ -96,7 +96,9 @@ class Exporter:
         if model.get("use_attention") or not isinstance(policy.observation_space, spaces.Box):
             raise refusal("its model takes more than one flat observation")
         state = [np.array(each, np.float32)[None] for each in policy.get_initial_state()]
-        return trace(_Network(new_instance(policy)), policy.observation_space.shape, state, False)
+        return trace(
+            PolicyNetwork(new_instance(policy)), policy.observation_space.shape, state, False
+        )
 
     def _actor(self, agent: Agent, policy_id: str) -> ExportedActor:
         policy, config = self._acting[policy_id], self._sampling.config
@@ -107,7 +109,9 @@ class Exporter:
         schedule = getattr(policy.exploration, "epsilon_schedule", lambda _: 0)
         return ExportedActor(
             steps,
-            msgspec.structs.replace(self._graphs[policy_id], weights=weights_of(_Network(policy))),
+            msgspec.structs.replace(
+                self._graphs[policy_id], weights=weights_of(PolicyNetwork(policy))
+            ),
             _head_of(policy),
             formats.action.forms,
             bool(config.normalize_actions),

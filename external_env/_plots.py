@@ -1,4 +1,4 @@
-"""Draws a run's learning curve, and lends its frame to the other pictures."""
+"""The frame that all the commands' pictures share."""
 
 import os
 import tempfile
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from external_env._environ import variables
-from external_env.cli._run import Run
 from external_env.errors import ConfigurationError
 
 
@@ -35,17 +34,6 @@ def picture(file: Path, **layout: Any) -> Iterator[Any]:
             raise ConfigurationError(f"Cannot draw into {file}: {error}") from error
 
 
-def draw(run: Run, stop_return: float | None, file: Path) -> None:
-    with picture(file) as axes:
-        _draw(run, stop_return, axes)
-
-
-def _draw(run: Run, stop_return: float | None, axes: Any) -> None:
-    points = [(row.steps, row.mean_return) for row in run.history if row.mean_return is not None]
-    axes.plot([steps for steps, _ in points], [mean for _, mean in points], marker=".")
-    if stop_return is not None:
-        axes.axhline(stop_return, color="grey", linestyle="--", label="stop return")
-        axes.legend(loc="lower right", frameon=False)
-    axes.set_title(run.settings.describe(), parse_math=False)
-    axes.set(xlabel="steps", ylabel="mean return, last 100 episodes", xlim=(0, None))
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+def shortened(name: str) -> str:
+    """Keeps the end of a long path, so that it fits under a column."""
+    return name if len(name) <= 24 else f"...{name[-21:]}"

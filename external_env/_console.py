@@ -94,7 +94,9 @@ def interruptible(wake: Callable[[], object]) -> Iterator[threading.Event]:
         # Not from here: the interrupted code may hold a lock that wake needs.
         threading.Thread(target=wake, daemon=True).start()
 
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    is_main = threading.current_thread() is threading.main_thread()  # No other may handle signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield interrupted
     finally:
@@ -108,18 +110,27 @@ class _BrokenOff(BaseException):
 @contextmanager
 def broken_off(interrupted: threading.Event, grace_s: float | None) -> Iterator[None]:
     """Leaves the block by force, if it is still going ``grace_s`` after the interruption."""
+    # Windows has no SIGUSR1.
+    number = getattr(signal, "SIGUSR1", None) or getattr(signal, "SIGBREAK", None)
+    if (
+        grace_s is None
+        or number is None
+        or threading.current_thread() is not threading.main_thread()
+    ):
+        yield
+        return
     done = threading.Event()
 
     def watch() -> None:
         interrupted.wait()
         if not done.wait(grace_s):
-            _thread.interrupt_main(signal.SIGUSR1)
+            _thread.interrupt_main(number)
 
     def leave(*_: object) -> None:
         if not done.is_set():
             raise _BrokenOff
 
-    signal.signal(signal.SIGUSR1, leave)
+    signal.signal(number, leave)
     threading.Thread(target=watch, daemon=True).start()
     with suppress(_BrokenOff):
         try:

@@ -1,13 +1,16 @@
-"""The part of ``external-env train`` that needs Ray."""
+"""The part of training that needs Ray."""
 
+import dataclasses
 import functools
+import json
 import logging
 import os
 import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +18,12 @@ from typing import Any
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
+from external_env import _console
 from external_env._core import space_format
 from external_env._core.messages import describe
 from external_env._gc import freeze_what_exists
-from external_env._loading import NamedServing, is_multi_agent, load
 from external_env._private_ray import daemons_in_own_session
 from external_env._state import TrainerStatus
-from external_env.cli import _console, _curve
-from external_env.cli._launch import Job
-from external_env.cli._run import Row, Run, RunFolder
 from external_env.errors import (
     ConfigurationError,
     PolicyFailed,
@@ -31,18 +31,27 @@ from external_env.errors import (
     ServingFailed,
     ServingFinished,
 )
-from external_env.rllib import private_ray, recipe
+from external_env.rllib import private_ray
 from external_env.rllib._last_good import LastGood
 from external_env.rllib._sampling import Progress
 from external_env.rllib._training import (
     Goal,
     iterations,
+    keep_details,
     report,
     server_addresses,
     shut_down_all,
     stop_serving,
 )
-from external_env.rllib.recipes import own_policy
+from external_env.training import _curve, _settings
+from external_env.training._config import config_for
+from external_env.training._config import resolved as resolved_settings
+from external_env.training._envs import spaces_of
+from external_env.training._folder import Row, Run, RunFolder
+from external_env.training._launch import own_settings
+from external_env.training._settings import Job, Settings
+from external_env.training._warm_start import WarmStart
+from external_env.training._watching import Events, evaluate_and_keep_best, live_progress
 
 # How long remote runners get to finish the iteration after Ctrl-C.
 _GRACE_S = 5.0
@@ -75,24 +84,35 @@ def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: J
     use_one_thread()
     stop_return = job.stop_return
     goal = Goal(job.max_steps or sys.maxsize, stop_return)
+    config, warm_start = (None, None) if source else _prepare(run)
+    resolved = own_settings(source) if source else resolved_settings(config, run.settings)
     with ExitStack() as stack:
         try:
             # Actors mostly wait for one another, so they may outnumber the cores.
-            actors = run.settings.runners + run.settings.aggregators
+            actors = run.settings.runners + run.settings.aggregators + bool(job.eval_every)
             cpus = max(os.cpu_count() or 1, actors + 1)
             with daemons_in_own_session():
                 stack.enter_context(private_ray(job.ray_address, num_cpus=cpus))
         except ConnectionError as error:  # Ray's AuthenticationError is one too.
             raise ConfigurationError(f"Cannot use the Ray cluster: {error}") from error
-        algo = _build(run, source)
-        stack.callback(_stop, algo)
+        with _explained(run.settings):
+            # A resumed run has its own config, since a later release's recipe may not fit it.
+            algo = Algorithm.from_checkpoint(str(source.source)) if source else config.build_algo()
+            stack.callback(_stop, algo)
+            if warm_start is not None:
+                warm_start.apply(algo)
+        keep_details(algo)
         freeze_what_exists()
         folder.start(run)
+        _write_description(run, folder, job, resolved)
+        events = stack.enter_context(
+            closing(Events(folder.path / "tensorboard", run.history[-1].steps))
+        )
         interrupted = stack.enter_context(
             _console.interruptible(functools.partial(stop_serving, algo))
         )
         print(f"{'Resuming' if source else 'Training'} {run.settings.describe()}", file=sys.stderr)
-        loop = _TrainLoop(algo, run, folder, job)
+        loop = _TrainLoop(algo, run, folder, job, events)
         if source is not None and source.source != folder.checkpoint:
             loop.save()  # A restart must not go back to what was rolled back.
         if job.server is not None:
@@ -124,42 +144,38 @@ def use_one_thread() -> None:
         torch.set_num_threads(1)  # The recipes' networks are small; more threads slow them down.
 
 
-def _build(run: Run, source: RunFolder | None) -> Any:
-    settings = run.settings
+def _prepare(run: Run) -> tuple[Any, WarmStart | None]:
+    """Returns a new run's config. It starts no Ray, so that a mistake is refused quickly."""
+    with _explained(run.settings):
+        spaces = spaces_of(run.settings)
+        with suppress(ConfigurationError):  # JSON cannot hold a Dict whose keys are not strings.
+            run.spaces = space_format.to_json(spaces)
+        path = run.settings.init_from
+        warm_start = None if path is None else WarmStart(path, spaces)
+        settings = warm_start.adopt(run.settings) if warm_start else run.settings
+        run.settings = dataclasses.replace(run.settings, normalize=settings.normalize)
+        return config_for(settings, spaces), warm_start
+
+
+@contextmanager
+def _explained(settings: Settings) -> Iterator[None]:
     try:
-        if source is not None:  # With its own config: a later release's recipe may not fit it.
-            return Algorithm.from_checkpoint(str(source.source))
-        if settings.spaces is None:
-            many = is_multi_agent(load(settings.serving))
-        else:
-            many = "agents" in settings.spaces
-        config = recipe(settings.algo, stack=settings.stack, seed=settings.seed, multi_agent=many)
-        config.env_runners(num_env_runners=settings.runners)
-        config.learners(num_aggregator_actors_per_learner=settings.aggregators)
-        serving: dict[str, Any] = {
-            "serving": settings.serving,
-            "env": settings.env,
-            "seed": settings.seed,
-        }
-        if settings.spaces is not None:
-            serving["spaces"] = settings.spaces
-            _give_each_kind_a_policy(config, settings.spaces)
-        config.environment(NamedServing, env_config=serving).debugging(log_level="ERROR")
-        return config.build_algo()
+        yield
     except ConfigurationError:
         raise
     except Exception as error:
         raise ConfigurationError(
-            f"Cannot set up {settings.describe()}: {type(error).__name__}: {error}"
+            f"Cannot set up {settings.describe()}: {describe(error)}"
         ) from error
 
 
-def _give_each_kind_a_policy(config: Any, described: dict[str, Any]) -> None:
-    """Agents share one policy, unless their spaces differ."""
-    first, *others = space_format.from_json(described).pairs.values()
-    if any(pair != first for pair in others):
-        names = {str(agent["id"]) for agent in described["agents"]}
-        config.multi_agent(policies=names, policy_mapping_fn=own_policy)
+def _write_description(run: Run, folder: RunFolder, job: Job, resolved: dict[str, Any]) -> None:
+    try:
+        _settings.write(folder.experiment, run.settings, job, resolved)
+        if run.spaces is not None:
+            (folder.path / "spaces.json").write_text(json.dumps(run.spaces, indent=1), "utf-8")
+    except OSError as error:
+        _log.error("Cannot write the run's settings to %s: %s", folder.path, error)
 
 
 def announce(addresses: list[str], folder: Path | None) -> None:
@@ -177,7 +193,8 @@ class _TrainLoop:
     After such an update a server goes on with the next batch, and any other run stops.
     """
 
-    def __init__(self, algo: Any, run: Run, folder: RunFolder, job: Job) -> None:
+    def __init__(self, algo: Any, run: Run, folder: RunFolder, job: Job, events: Events) -> None:
+        self._events = events
         self._algo, self._run, self._folder, self._job = algo, run, folder, job
         last = run.history[-1]
         self.progress = Progress(last.steps, last.episodes)
@@ -231,11 +248,11 @@ class _TrainLoop:
         return status.checkpoint_problem is None
 
     def _iterate(self, goal: Goal, interrupted: threading.Event) -> None:
-        with _console.progress(self._job.max_steps) as show:
+        with live_progress(self._algo, self._run, self._job.max_steps) as show:
             while not (goal.is_over(self.progress) or interrupted.is_set()):
-                has_just_failed = False
+                has_just_failed, result = False, {}
                 try:
-                    self._update(goal)
+                    result = self._update(goal)
                 except Exception as error:
                     if self._job.server is None or isinstance(error, ServingFinished):
                         raise
@@ -243,20 +260,32 @@ class _TrainLoop:
                     self._recover(error, interrupted)
                 self._record()
                 self._report()
-                show(self.progress.steps, self._run.history[-1].describe())
-                is_due = time.monotonic() - self._saved >= self._job.checkpoint_every_s
+                self._events.add_iteration(self._run, self.progress, result)
+                if not interrupted.is_set() and self._is_evaluation_due(goal):
+                    evaluate_and_keep_best(
+                        self._algo, self._run, self._folder, self._job, self._events
+                    )
+                show()
+                is_due = time.monotonic() - self._saved >= self._job.checkpoint_every
                 is_last = goal.is_over(self.progress) or interrupted.is_set()
                 if (is_due or has_just_failed) and not (self._is_saved or is_last):
                     self.save()
 
-    def _update(self, goal: Goal) -> None:
-        next(iterations(self._algo, goal, self.progress))
+    def _is_evaluation_due(self, goal: Goal) -> bool:
+        if not (every := self._job.eval_every):
+            return False
+        *_, before, now = [0, *(row.steps for row in self._run.history[-2:])]
+        return now // every > before // every or goal.is_over(self.progress)
+
+    def _update(self, goal: Goal) -> dict[str, Any]:
+        result = next(iterations(self._algo, goal, self.progress))
         if not self._last_good.update():
             raise _NotFinite("An update made the weights NaN or infinite.")
         if self.status.learner_problem is not None:
             _log.warning("The learner works again.")
         self.status.learner_problem, self._is_saved = None, False
         self._account(is_trained=True)
+        return result
 
     def _recover(self, error: Exception, interrupted: threading.Event) -> None:
         self._last_good.restore()
@@ -295,7 +324,8 @@ class _TrainLoop:
         row = Row(progress.steps, progress.episodes, progress.mean_return, seconds)
         self._run.history.append(row)
         self._run.recent_returns = list(progress.recent_returns)
-        with suppress(
-            OSError
-        ):  # The checkpoint has the history too, and a failed save is reported.
+        if progress.agent_steps:
+            self._run.logged_share = progress.logged_steps / progress.agent_steps
+        # The checkpoint has the history too, and a failed save is reported.
+        with suppress(OSError):
             self._folder.append(row)

@@ -6,41 +6,22 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import filelock
+import msgspec
 
 from external_env.errors import ConfigurationError
+from external_env.training._settings import KEEP, Settings
 
-FORMAT_VERSION = 1
-SERVER = "server"
-KEEP = 3
+FORMAT_VERSION = 2
 _RUN_FILE = "external_env_run.json"
 _EARLIER = "checkpoints"
 _EARLIER_NAME = re.compile(r"(\d+)-steps-\d+")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What cannot change when a run is resumed."""
-
-    algo: str = "pg"
-    serving: str = "simple"
-    env: str | None = "CartPole-v1"
-    """``None`` if the serving env has a simulator of its own."""
-    stack: str = "new"
-    seed: int = 0
-    runners: int = 0
-    aggregators: int = 0
-    spaces: dict[str, Any] | None = None
-    """If set, the env is a server with these, and ``serving`` is ``SERVER``."""
-
-    def describe(self) -> str:
-        task = self.serving if self.env is None else f"{self.env} ({self.serving})"
-        return f"{self.algo.upper()} on {task}, {self.stack} API stack"
 
 
 @dataclass(frozen=True)
@@ -62,6 +43,23 @@ class Run:
     settings: Settings
     history: list[Row] = field(default_factory=lambda: [Row()])
     recent_returns: list[float] = field(default_factory=list)
+    spaces: dict[str, Any] | None = None
+    """The env's own spaces."""
+    logged_share: float = 0.0
+    """The share of the actions that came from ``log_action``."""
+    evaluations: list[tuple[int, float]] = field(default_factory=list)
+    """The steps so far, and the mean return of the policy's best actions then."""
+
+    def who_acted(self) -> str:
+        if not self.logged_share:
+            return "played by the policy as it explores"
+        if self.logged_share == 1:
+            return "played by the loop's own rule, not by the policy"
+        return f"with {self.logged_share:.0%} of the actions logged, not the policy's"
+
+    def describe(self) -> str:
+        text = self.history[-1].describe() + (f" ({self.who_acted()})" if self.logged_share else "")
+        return text + (f", evaluation {self.evaluations[-1][1]:.4g}" if self.evaluations else "")
 
 
 @dataclass
@@ -94,6 +92,14 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.csv"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def experiment(self) -> Path:
+        return self.path / "experiment.yaml"
 
     @property
     def curve(self) -> Path:
@@ -129,13 +135,17 @@ class RunFolder:
             raise ConfigurationError(f"Cannot write to {self.path}: {error.strerror}.") from error
         self._lock = lock
 
+    def unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
     def read(self) -> Run:
         file = self.source / _RUN_FILE
         try:
             stored = json.loads(file.read_text(encoding="utf-8"))
             if stored["format_version"] <= FORMAT_VERSION:
-                history = [Row(**row) for row in stored["history"]]
-                return Run(Settings(**stored["settings"]), history, stored["recent_returns"])
+                return msgspec.convert(stored, Run)  # Version 2 only adds fields with defaults.
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigurationError(
                 f"{self.source} is not a checkpoint of `external-env train` "
@@ -171,6 +181,18 @@ class RunFolder:
         Args:
             keep: How many checkpoints remain, the new one included.
         """
+        with self.draft(run, save_algorithm) as partial:
+            self._set_aside(self.path / "checkpoint.previous")
+            self._set_aside(self.checkpoint)
+            partial.rename(self.checkpoint)
+            _sync(self.path)
+            self.chosen = None
+            for old in self.earlier()[::-1][keep - 1 :]:
+                shutil.rmtree(old.rename(partial))  # Half a checkpoint never has a proper name.
+
+    @contextmanager
+    def draft(self, run: Run, save_algorithm: Callable[[str], object]) -> Iterator[Path]:
+        """Yields a whole checkpoint that is on the disk. It is deleted unless it is renamed."""
         partial = self.path / "checkpoint.partial"
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -179,15 +201,18 @@ class RunFolder:
             stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(run)}
             (partial / _RUN_FILE).write_text(json.dumps(stored), encoding="utf-8")
             _sync(*partial.rglob("*"), partial)
-            self._set_aside(self.path / "checkpoint.previous")
-            self._set_aside(self.checkpoint)
-            partial.rename(self.checkpoint)
-            _sync(self.path)
-            self.chosen = None
-            for old in self.earlier()[::-1][keep - 1 :]:
-                shutil.rmtree(old.rename(partial))  # Half a checkpoint never has a proper name.
+            yield partial
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+    def keep_as_best(self, draft: Path) -> None:
+        replaced = self.path / "best.replaced"
+        shutil.rmtree(replaced, ignore_errors=True)
+        if self.best.exists():
+            self.best.rename(replaced)
+        draft.rename(self.best)
+        _sync(self.path)
+        shutil.rmtree(replaced, ignore_errors=True)
 
     def _set_aside(self, checkpoint: Path) -> None:
         if not checkpoint.exists():

@@ -1,0 +1,187 @@
+"""The ways in which a policy's actions are computed. Only a checkpoint needs Ray and torch."""
+
+import abc
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from external_env._core.layout import Batch, ValidationError, Value
+from external_env._core.messages import brief
+from external_env._core.records import PolicyOutput
+from external_env._core.spaces import Agent, Layouts, Spaces
+from external_env._core.validation import Validator
+from external_env._inference.actor import Actor, ExportedActor
+from external_env._inference.distributions import NumpyNoise
+from external_env._inference.preprocessing import require_known_categories
+from external_env._inference.random_actions import random_action
+from external_env.errors import CannotExport, InvalidAction
+from external_env.multi_agent import env_without_loop
+
+if TYPE_CHECKING:
+    from external_env.rllib._checkpoints import Checkpoint
+
+
+class Source(abc.ABC):
+    """Chooses one agent's action for one observation.
+
+    ``memory`` is ``None`` at the start of an episode, and then whatever the last step returned.
+    """
+
+    spaces: Spaces | None = None
+    """``None`` if it fits any env."""
+
+    @abc.abstractmethod
+    def step(
+        self,
+        agent: Agent,
+        layouts: Layouts,
+        row: Batch,
+        memory: Any,
+        explore: bool,
+        noise: NumpyNoise,
+    ) -> tuple[PolicyOutput, Any]: ...
+
+    def reward(self, memory: Any, reward: float) -> None:
+        """Hears the reward of the last step, which some networks take as an input."""
+
+    def forget(self, memory: Any) -> None:
+        """Hears that an episode is over."""
+
+
+class Rule(Source):
+    """A user's function from an observation to an action."""
+
+    def __init__(self, function: Callable[[Value], Value]) -> None:
+        self._function = function
+        self._validators: dict[Layouts, Validator] = {}
+
+    def step(
+        self,
+        agent: Agent,
+        layouts: Layouts,
+        row: Batch,
+        memory: Any,
+        explore: bool,
+        noise: NumpyNoise,
+    ) -> tuple[PolicyOutput, Any]:
+        if layouts not in self._validators:
+            self._validators[layouts] = Validator(layouts.action)
+        action, problems = self._function(layouts.observation.value(row)), list[str]()
+        try:
+            actions = self._validators[layouts].check(action, problems)
+        except ValidationError as problem:
+            problems.append(str(problem))
+        if problems:
+            raise InvalidAction(f"The rule returned {brief(action)}, but {problems[0]}.")
+        return PolicyOutput(actions, 0.0, 0), None
+
+
+class Chance(Source):
+    def step(
+        self,
+        agent: Agent,
+        layouts: Layouts,
+        row: Batch,
+        memory: Any,
+        explore: bool,
+        noise: NumpyNoise,
+    ) -> tuple[PolicyOutput, Any]:
+        action = random_action(layouts, layouts.observation.value(row), noise.rng)
+        return PolicyOutput(layouts.action.batch(action), version=0), None
+
+
+class Networks(Source):
+    """Networks that run outside RLlib. A subclass computes their outputs."""
+
+    def __init__(
+        self, spaces: Spaces, actors: list[ExportedActor], actor_of_agent: list[int]
+    ) -> None:
+        self.spaces, self.actors = spaces, actors
+        self.actor_of_agent = dict(zip(spaces.layouts, actor_of_agent, strict=True))
+        self._heads: dict[tuple[int, NumpyNoise], Actor] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_heads": {}}
+
+    def outputs(
+        self, number: int, layouts: Layouts, rows: Batch, state: Any
+    ) -> tuple[np.ndarray, Batch]:
+        """Returns the inputs of the action distribution, and the next recurrent state."""
+        actor = self.actors[number]
+        inputs = actor.inputs(rows).astype(np.float32, copy=False)
+        return actor.network(inputs, actor.initial_state if state is None else state)
+
+    def step(
+        self,
+        agent: Agent,
+        layouts: Layouts,
+        row: Batch,
+        memory: Any,
+        explore: bool,
+        noise: NumpyNoise,
+    ) -> tuple[PolicyOutput, Any]:
+        assert self.spaces is not None
+        number = self.actor_of_agent[self.spaces.key(agent)]
+        require_known_categories(layouts.observation, row)
+        outputs, state = self.outputs(number, layouts, row, memory)
+        if (head := self._heads.get((number, noise))) is None:
+            head = self.actors[number].build(layouts.action, noise)
+            head.network, self._heads[number, noise] = _unchanged, head
+        head.explore = explore
+        return head.act(outputs, [])[0], state
+
+
+def _unchanged(outputs: np.ndarray, state: Batch) -> tuple[np.ndarray, Batch]:
+    return outputs, state
+
+
+class InRllib(Source):
+    """A checkpoint's policy on RLlib's own modules and connectors."""
+
+    def __init__(self, checkpoint: "Checkpoint", spaces: Spaces) -> None:
+        self.spaces, self._checkpoint = spaces, checkpoint
+        self._runners: dict[bool, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_runners": {}}
+
+    def step(
+        self,
+        agent: Agent,
+        layouts: Layouts,
+        row: Batch,
+        memory: Any,
+        explore: bool,
+        noise: NumpyNoise,
+    ) -> tuple[PolicyOutput, Any]:
+        from external_env.rllib._player import Player
+
+        if memory is None:
+            player = Player(self.runner(explore), agent)
+            memory = player, player.begin()
+        return memory[0].step(memory[1], row), memory
+
+    def runner(self, explore: bool) -> Any:
+        import torch
+
+        if explore not in self._runners:
+            assert self.spaces is not None
+            with torch.random.fork_rng([]):  # Building a network must not use up random numbers.
+                env = env_without_loop(self.spaces)
+                self._runners[explore] = self._checkpoint.runner(env, explore=explore)
+        return self._runners[explore]
+
+    def reward(self, memory: Any, reward: float) -> None:
+        memory[0].reward(memory[1], reward)
+
+    def forget(self, memory: Any) -> None:
+        memory[0].end(memory[1])
+
+
+def of_checkpoint(checkpoint: "Checkpoint", spaces: Spaces) -> Source:
+    try:
+        exported = checkpoint.export(spaces)
+    except CannotExport:  # It has a connector or a distribution of the user's.
+        return InRllib(checkpoint, spaces)
+    return Networks(spaces, exported.actors, exported.actor_of_agent)

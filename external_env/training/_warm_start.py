@@ -1,0 +1,184 @@
+"""Starts a new run from another run's weights and observation scale."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID
+
+from external_env._core.spaces import Agent, Spaces
+from external_env.errors import ConfigurationError
+from external_env.multi_agent import env_without_loop
+from external_env.policy._policy import require_fit
+from external_env.rllib import _internals
+from external_env.rllib._checkpoints import Checkpoint, bare_runner
+from external_env.rllib._new_stack.default_modules import TorchNetwork
+from external_env.training._config import model_of
+from external_env.training._settings import Settings, merge
+
+# These options mean the same on both API stacks.
+_SHAPE = ("fcnet_hiddens", "fcnet_activation")
+
+
+@dataclass(frozen=True)
+class _Actor:
+    """The network with which a runner acts for one agent."""
+
+    policy_id: str
+    network: torch.nn.Module
+    """It takes inputs and recurrent states, and returns the action distribution's inputs first."""
+    owner: torch.nn.Module
+    """The module whose names the weights are stored under."""
+    example: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, runner: Any, spaces: Spaces, agent: Agent) -> "_Actor":
+        name = (
+            runner.config.policy_mapping_fn(agent, None)
+            if spaces.is_multi_agent
+            else DEFAULT_POLICY_ID
+        )
+        network: Any
+        if hasattr(runner, "policy_map"):
+            from external_env.rllib._old_stack.export import PolicyNetwork
+
+            policy = runner.policy_map[name]
+            network, owner, shape = (
+                PolicyNetwork(policy),
+                policy.model,
+                policy.observation_space.shape,
+            )
+            state = [np.array(each, np.float32)[None] for each in policy.get_initial_state()]
+        else:
+            owner = runner.module[name] if spaces.is_multi_agent else runner.module
+            network, shape = TorchNetwork(owner), owner.observation_space.shape
+            state = network.initial_state()
+        inputs = np.random.default_rng(0).uniform(0.1, 1, (1, *shape)).astype(np.float32)
+        return cls(name, network, owner, list(map(torch.from_numpy, [inputs, *state])))
+
+    def used_weights(self) -> dict[str, torch.Tensor]:
+        """Returns the weights that the actions depend on, in the order in which they are used."""
+        called: list[torch.nn.Module] = []
+        hooks = [
+            m.register_forward_pre_hook(lambda m, _: called.append(m)) for m in self.owner.modules()
+        ]
+        outputs = self.network(*self.example)[0]
+        for hook in hooks:
+            hook.remove()
+        names = {each: name for name, each in self.owner.named_parameters() if each.requires_grad}
+        met = [p for module in called for p in module.parameters(recurse=False) if p in names]
+        met = list(dict.fromkeys([*met, *names]))
+        gradients = torch.autograd.grad(outputs.sum(), met, allow_unused=True)
+        return {
+            names[p]: p for p, gradient in zip(met, gradients, strict=True) if gradient is not None
+        }
+
+
+class WarmStart:
+    def __init__(self, path: str, spaces: Spaces) -> None:
+        self._checkpoint, self._spaces = Checkpoint.read(path), spaces
+        if (own := self._checkpoint.stored_spaces()) is not None:
+            require_fit(own, spaces)
+        self._runner = self._checkpoint.runner(env_without_loop(spaces), explore=False)
+
+    def adopt(self, settings: Settings) -> Settings:
+        """Returns the settings with the source's network and scaling, where they name no other."""
+        source = self._runner.config
+        is_same_stack = self._checkpoint.is_old_stack == (settings.stack == "old")
+        own = source.model if self._checkpoint.is_old_stack else source.model_config
+        if self._checkpoint.is_old_stack and hasattr(source, "policy_model_config"):
+            own = source.policy_model_config
+        model = {"fcnet_hiddens": [256, 256], "fcnet_activation": "tanh"}
+        model |= {name: own[name] for name in _SHAPE if name in own}
+        model |= model_of(source) if is_same_stack else {}
+        has_filter = bool(_filters(self._runner, self._spaces))
+        if settings.normalize and not has_filter:
+            raise ConfigurationError(
+                f"The policy in {settings.init_from} was trained without --normalize, and scaled "
+                "observations would change its actions. Leave out --normalize."
+            )
+        rllib = merge({"model": model}, settings.rllib)
+        for name in "normalize_actions", "clip_actions":
+            rllib.setdefault(name, getattr(source, name))
+        return dataclasses.replace(settings, normalize=has_filter, rllib=rllib)
+
+    def apply(self, algo: Any) -> None:
+        is_new = algo.config.enable_rl_module_and_learner
+        target = algo.env_runner
+        if is_new:
+            target = bare_runner(algo.config, env_without_loop(self._spaces), explore=False)
+        weights = algo.learner_group.get_weights() if is_new else algo.get_weights()
+        stored = self._checkpoint.weights()
+        for agent in self._spaces.layouts:
+            ours, theirs = (_Actor.of(each, self._spaces, agent) for each in (target, self._runner))
+            own, known = weights[ours.policy_id], stored.get(theirs.policy_id, {})
+            # The critics come along where they have the same names and shapes.
+            own |= {
+                n: known[n] for n in own if n in known and np.shape(known[n]) == np.shape(own[n])
+            }
+            own |= _fitted(ours, theirs)
+        if is_new:
+            algo.learner_group.set_weights(weights)
+            state = {
+                "rl_module": weights if self._spaces.is_multi_agent else weights[DEFAULT_POLICY_ID]
+            }
+            algo.env_runner_group.foreach_env_runner(lambda runner: runner.set_state(state))
+        else:
+            algo.set_weights(weights)
+            algo.env_runner_group.sync_weights()
+        statistics = {
+            agent: each.running_stats
+            for agent, each in _filters(self._runner, self._spaces).items()
+        }
+        spaces = self._spaces
+
+        def set_statistics(runner: Any) -> None:
+            for agent, each in _filters(runner, spaces).items():
+                each.running_stats = copy.deepcopy(statistics[agent])
+
+        algo.env_runner_group.foreach_env_runner(set_statistics)
+
+
+def _fitted(ours: _Actor, theirs: _Actor) -> dict[str, np.ndarray]:
+    """Returns the source's weights under the new network's names, if it then acts the same."""
+    targets, sources = ours.used_weights(), list(theirs.used_weights().values())
+    shapes, their_shapes = (
+        [tuple(p.shape) for p in each if p.ndim > 1] for each in (targets.values(), sources)
+    )
+    fits = [p.shape for p in targets.values()] == [p.shape for p in sources]
+    if fits:
+        with torch.no_grad():
+            for target, source in zip(targets.values(), sources, strict=True):
+                target.copy_(source)
+            fits = torch.allclose(
+                *(each.network(*theirs.example)[0] for each in (ours, theirs)), 1e-3, 1e-4
+            )
+    if not fits:
+        difference = "other activations" if shapes == their_shapes else f"the layers {shapes}"
+        raise ConfigurationError(
+            f"The network of --init-from has the layers {their_shapes}, but this run's has "
+            f"{difference}. Leave out the model's options, or use the same algorithm and stack."
+        )
+    return {name: each.detach().numpy().copy() for name, each in targets.items()}
+
+
+def _filters(runner: Any, spaces: Spaces) -> dict[Agent, Any]:
+    """Returns the filter that scales each agent's observations, if there is one."""
+    if hasattr(runner, "policy_map"):
+        choose = runner.config.policy_mapping_fn
+        names = {
+            a: choose(a, None) if spaces.is_multi_agent else DEFAULT_POLICY_ID
+            for a in spaces.layouts
+        }
+        return {
+            agent: connector.filter
+            for agent, name in names.items()
+            for connector in runner.policy_map[name].agent_connectors.connectors
+            if hasattr(connector, "filter")
+        }
+    connectors = _internals.env_to_module(runner).connectors
+    found = [each for each in connectors if type(each).__name__ == "MeanStdFilter"]
+    return {agent: _internals.filter_of(each, agent) for each in found for agent in spaces.layouts}

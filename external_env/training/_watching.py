@@ -1,0 +1,133 @@
+"""What can be seen of a run as it goes: progress, TensorBoard's events, and evaluations."""
+
+import datetime
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tree
+from tensorboardX import SummaryWriter
+
+from external_env import _console, offline
+from external_env._core.messages import describe
+from external_env.rllib._sampling import Progress, sampling_of
+from external_env.training._envs import env_to_evaluate
+from external_env.training._folder import Run, RunFolder
+from external_env.training._settings import Job
+
+# Evaluation's scenarios have seeds far from those of training and of `external-env evaluate`.
+_FIRST_EVALUATION_SEED = 2**30
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def live_progress(algo: Any, run: Run, max_steps: int | None) -> Iterator[Callable[[], None]]:
+    """Shows the steps, the rate and the time left each second.
+
+    Yields a function that does it now.
+    """
+    started, first_steps, is_over = time.monotonic(), run.history[-1].steps, threading.Event()
+
+    shown = first_steps, run.describe()
+
+    def refresh() -> None:
+        nonlocal shown
+        steps = run.history[-1].steps
+        if (
+            sampling := sampling_of(algo.env_runner)
+        ) is not None:  # Its batch may be far from full.
+            steps += sampling.progress.steps + sampling.state.collector.count_untaken()
+        rate = (steps - first_steps) / max(time.monotonic() - started, 1e-3)
+        text = f"{steps:,} steps, {run.describe().partition(' steps, ')[2]}"
+        if rate:
+            text += f", {rate:,.{0 if rate >= 10 else 1}f} steps/s"
+            if max_steps and steps < max_steps:
+                text += f", {datetime.timedelta(seconds=round((max_steps - steps) / rate))} left"
+        if (state := (steps, run.describe())) != shown:  # An idle server would fill its log.
+            shown = state
+            show(steps, text)
+
+    def keep_refreshing() -> None:
+        while not is_over.wait(1.0):
+            refresh()
+
+    with _console.progress(max_steps) as show:
+        thread = threading.Thread(target=keep_refreshing, name="progress", daemon=True)
+        thread.start()
+        try:
+            yield refresh
+        finally:
+            is_over.set()
+            thread.join()
+
+
+class Events:
+    """Writes TensorBoard's events. A full disk stops the events, but not the run."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._writer = None
+        with suppress(OSError):
+            self._writer = SummaryWriter(str(folder), purge_step=first_step + 1, flush_secs=5)
+
+    def add_iteration(self, run: Run, progress: Progress, result: Mapping[str, Any]) -> None:
+        now, before = run.history[-1], run.history[max(0, len(run.history) - 2)]
+        whose = "logged_" * (run.logged_share == 1)
+        scalars: dict[str, Any] = {
+            f"episodes/{whose}mean_return": now.mean_return,
+            "episodes/count": now.episodes,
+            "episodes/logged_share": run.logged_share,
+            "speed/steps_per_second": (now.steps - before.steps)
+            / max(now.seconds - before.seconds, 0.01),
+        }
+        scalars |= {
+            f"info/{key}": total / count for key, (total, count) in progress.info_sums.items()
+        }
+        progress.info_sums.clear()
+        learners = result.get("learners") or result.get("info", {}).get("learner", {})
+        for path, value in tree.flatten_with_path(learners):
+            names = [str(name) for name in path if name not in ("default_policy", "learner_stats")]
+            if path and not str(path[0]).startswith("__"):
+                scalars["/".join(["learner", *names])] = value
+        self.add(now.steps, scalars)
+
+    def add(self, steps: int, scalars: Mapping[str, Any]) -> None:
+        for name, value in scalars.items() if self._writer else ():
+            if isinstance(value, int | float | np.number) and math.isfinite(value):
+                self._writer.add_scalar(name, float(value), steps)
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with suppress(OSError):
+                self._writer.close()
+
+
+def evaluate_and_keep_best(
+    algo: Any, run: Run, folder: RunFolder, job: Job, events: Events
+) -> None:
+    """Plays the same scenarios each time, in another process, so that training is not disturbed."""
+    settings, steps = run.settings, run.history[-1].steps
+    # A gymnasium env is played directly, since its adapter may choose actions of its own.
+    is_direct = settings.env is not None and not (run.spaces or {}).get("agents")
+    env, env_config = env_to_evaluate(
+        None if is_direct else settings.serving, settings.env, settings.env_config
+    )
+    seeds = range(_FIRST_EVALUATION_SEED, _FIRST_EVALUATION_SEED + job.eval_episodes)
+    try:
+        with folder.draft(run, algo.save) as draft:
+            mean = offline.evaluate(
+                draft, env, seeds, workers=1, env_config=env_config
+            ).mean_return.mean
+            if all(mean >= earlier for _, earlier in run.evaluations) or not folder.best.exists():
+                folder.keep_as_best(draft)
+    except Exception as error:
+        _log.error("The evaluation at %s steps failed: %s", f"{steps:,}", describe(error))
+        return
+    run.evaluations.append((steps, mean))
+    events.add(steps, {"evaluation/mean_return": mean})

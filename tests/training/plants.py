@@ -1,0 +1,41 @@
+"""Serving envs that the tests name as ``tests.training.plants:...``."""
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from external_env import ExternalEnv, ExternalMultiAgentEnv
+
+FIRST_LEVELS = []
+
+
+class Tank(ExternalEnv):
+    """It observes degrees, and should hold its target."""
+
+    def __init__(self, seed=None, target=60.0):
+        super().__init__(Discrete(2), Box(0, 200, (1,)))
+        self.rng, self.target = np.random.default_rng(seed), target
+
+    def run(self):
+        while True:
+            episode, level = self.start_episode(), self.target + self.rng.uniform(-3, 3)
+            FIRST_LEVELS.append(level)
+            for _ in range(10):
+                level += self.get_action(episode, [level]) - 0.5
+                self.log_returns(episode, -abs(level - self.target), {"level": level})
+            self.end_episode(episode, [level], truncated=True)
+
+
+def thermostat(observation):
+    return int(observation[0] < 60)
+
+
+class Pair(ExternalMultiAgentEnv):
+    def __init__(self):
+        super().__init__(Discrete(2), Box(0, 9, (1,)), agents=["red", "blue-1", "blue-2"])
+
+    def run(self):
+        seen = {agent: [1] for agent in ("red", "blue-1", "blue-2")}
+        while True:
+            episode = self.start_episode()
+            self.log_returns(episode, self.get_action(episode, seen))
+            self.end_episode(episode, seen)

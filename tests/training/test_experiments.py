@@ -1,0 +1,175 @@
+"""From settings to a run, and from that run to the next."""
+
+import json
+import shutil
+import signal
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+from external_env import ConfigurationError, Policy
+from external_env._core.spaces import Spaces
+from external_env.offline import evaluate
+from external_env.policy._policy import source_of
+from external_env.rllib._checkpoints import Checkpoint
+from external_env.training import train
+from external_env.training._config import config_for
+from external_env.training._folder import RunFolder
+from external_env.training._settings import Settings, gather
+from tests.helpers import NUMBER
+from tests.training import plants
+
+TANK = "tests.training.plants:Tank"
+CLEAN = (
+    "algo: ppo\nlr: 0.0003\nmax_steps: 20000\nnormalize: true\nmodel:\n  fcnet_hiddens: [8, 8]\n"
+)
+
+
+def read(tmp_path, data, *assignments):
+    (tmp_path / "experiment.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
+    given, job = gather(tmp_path / "experiment.yaml", assignments, {})
+    config = config_for(Settings(**given), Spaces.single(plants.Discrete(2), NUMBER))
+    return config.lr, config.model_config["fcnet_hiddens"], given["normalize"], job
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.replace("0.0003", "3e-4").replace("20000", "2e4"),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        "# A title\n\n" + CLEAN.replace("ppo", "PPO").replace("max_steps: 20", "Max-Steps: 20_"),
+        CLEAN.replace("true", "yes").replace("lr:", "training:\n  lr:"),
+    ],
+)
+def test_a_file_means_what_it_appears_to_mean(tmp_path, data):
+    assert read(tmp_path, data) == (0.0003, [8, 8], True, {"max_steps": 20_000})
+
+
+def test_set_outranks_the_file(tmp_path):
+    assert read(tmp_path, CLEAN, "lr=1e-2", "model.fcnet_hiddens=[4]")[:2] == (0.01, [4])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("gama: 0.9", "no setting 'gama'. Did you mean 'gamma'"),
+        ("max_step: 5", "Did you mean 'max_steps'"),
+        ("fcnet_hiddens: [4]", "Did you mean 'model.fcnet_hiddens'"),
+        ("  fcnet_activaton: relu", "Did you mean 'fcnet_activation'"),
+        ("gamma: 0,9", "must be a number"),
+        ("lr: 0.1", "duplicate key"),
+        ("env_runner_cls: x", "follows from serving"),
+        ("seed: many", "Expected `int"),
+        ("\tgamma: 1", "as YAML"),
+    ],
+)
+def test_a_mistake_in_a_file_is_named(tmp_path, line, message):
+    with pytest.raises(ConfigurationError, match=message):
+        read(tmp_path, CLEAN + line)
+
+
+def tags_in(folder):
+    (file,) = folder.iterdir()
+    data, tags = file.read_bytes(), set()
+    while data:
+        (size,) = struct.unpack("<Q", data[:8])
+        tags |= {each.tag for each in Event.FromString(data[12 : 12 + size]).summary.value}
+        data = data[16 + size :]
+    return tags
+
+
+def outputs_of(path):
+    source = source_of(Policy.load(path))
+    rows = [np.float32([[57], [60], [63]])]
+    return source.outputs(0, source.spaces.layouts[None], rows, None)[0]
+
+
+@pytest.fixture(scope="module")
+def first_run(private_ray, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    settings = {"algo": "ppo", "normalize": True, "max_steps": 4000, "eval_every": 2000}
+    return out, train(serving=TANK, out=out, model={"fcnet_hiddens": [16]}, lr=0.01, **settings)
+
+
+@pytest.mark.slow
+def test_a_run_is_watched_and_keeps_its_best_checkpoint(first_run):
+    out, result = first_run
+    wanted = {"episodes/mean_return", "evaluation/mean_return", "info/level", "learner/entropy"}
+    assert wanted | {"learner/policy_loss", "speed/steps_per_second"} <= tags_in(
+        out / "tensorboard"
+    )
+    evaluations = RunFolder(out).read().evaluations
+    assert [steps for steps, _ in evaluations] == [2000, 4000]
+    seeds = range(2**30, 2**30 + 10)
+    assert evaluate(out / "best", plants.Tank, seeds).mean_return.mean == result["best_return"]
+    assert result["best_return"] == max(mean for _, mean in evaluations)
+
+
+@pytest.mark.slow
+def test_a_scaled_policy_learns_in_plant_units_and_is_compared_on_paired_seeds(first_run):
+    learned, rule, chance = (
+        evaluate(each, plants.Tank, range(20))
+        for each in (first_run[0], "tests.training.plants:thermostat", "random")
+    )
+    assert min(learned.minus(chance).low, rule.minus(chance).low) > 3
+    assert {episode.length for episode in learned.episodes} == {10}
+    assert evaluate(first_run[0], plants.Tank, range(20), workers=2) == learned
+
+
+@pytest.mark.slow
+def test_a_run_is_repeated_from_its_own_file(first_run, tmp_path):
+    train(first_run[0] / "experiment.yaml", out=tmp_path, eval_every=10**6, eval_episodes=1)
+    np.testing.assert_array_equal(outputs_of(tmp_path), outputs_of(first_run[0]))
+    assert json.loads((tmp_path / "spaces.json").read_text())["action_space"]["n"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algo", "stack"), [("ppo", "new"), ("pg", "old"), ("dqn", "new")])
+def test_a_warm_start_acts_as_its_source_did(first_run, tmp_path, algo, stack):
+    def start(**more):
+        train(serving=TANK, algo=algo, stack=stack, init_from=first_run[0], max_steps=1, **more)
+
+    if algo == "dqn":
+        with pytest.raises(ConfigurationError, match="but this run's has the layers"):
+            start(out=tmp_path, model={"fcnet_hiddens": [5]})
+    else:
+        start(out=tmp_path, lr=0.0, train_batch_size=250, env_config={"target": 60.01})
+        np.testing.assert_allclose(outputs_of(tmp_path), outputs_of(first_run[0]), 0.15, 0.15)
+
+
+@pytest.mark.slow
+def test_a_resumed_run_meets_new_scenarios_and_needs_no_sigusr1(private_ray, tmp_path, monkeypatch):
+    monkeypatch.delattr(signal, "SIGUSR1")
+    firsts = []
+    for steps in 200, 400:
+        plants.FIRST_LEVELS.clear()
+        assert train(serving=TANK, out=tmp_path, max_steps=steps)["steps"] == steps
+        firsts.append(set(plants.FIRST_LEVELS))
+    assert not firsts[0] & firsts[1]
+
+
+@pytest.mark.slow
+def test_agents_get_the_policies_that_the_settings_name(private_ray, api_stack, tmp_path):
+    policies = {
+        "left": {"agents": "red", "model": {"fcnet_hiddens": [3]}, "lr": 0.01},
+        "right": ["blue-*"],
+    }
+    options = {"serving": "tests.training.plants:Pair", "stack": api_stack, "max_steps": 1}
+    train(policies=policies, out=tmp_path / "run", **options)
+    weights = Checkpoint.read(tmp_path / "run").weights()
+    assert (3, 1) in map(np.shape, weights["left"].values())
+    assert (256, 1) in map(np.shape, weights["right"].values())
+    with pytest.raises(ConfigurationError, match="'blue-1' has no policy"):
+        train(policies={"left": ["red"]}, out=tmp_path / "other", **options)
+
+
+def test_run_format_2_opens(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "samples/run-v2-ppo-new.zip", tmp_path)
+    run = RunFolder(tmp_path).read()
+    assert (run.settings.normalize, len(run.evaluations)) == (True, 2)
+    assert gather(tmp_path / "experiment.yaml", (), {})[0]["rllib"]["model"]["fcnet_hiddens"] == [4]
+    assert Policy.load(tmp_path).act([0, 0, 0.2, 0.2]) == 1

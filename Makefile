@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := -n 2 --dist worksteal
 
-.PHONY: train test test-all test-quick test-thorough fuzz kit-power coverage mutants lint gate install
+.PHONY: train test test-all test-quick test-thorough fuzz faults kit-power coverage mutants lint gate install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -25,6 +25,10 @@ test-thorough: $(READY)
 
 fuzz: $(READY)
 	$(BIN)/pytest $(PARALLEL) --hypothesis-profile thorough --timeout 3600 tests/net -k no_message $(ARGS)
+
+faults: $(READY)
+	$(BIN)/pytest $(PARALLEL) --hypothesis-profile thorough --timeout 3600 -rP --show-capture stdout \
+		tests/net/test_fault_schedules.py $(ARGS)
 
 kit-power: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.testing.power $(ARGS)

@@ -28,7 +28,11 @@ class Proxy:
         with suppress(OSError):
             for self.connections in itertools.count():
                 near, _ = self._listener.accept()
-                far = socket.create_connection(("127.0.0.1", self._port))
+                try:
+                    far = socket.create_connection(("127.0.0.1", self._port))
+                except ConnectionError:  # The server is restarting.
+                    near.close()
+                    continue
                 for ends in (near, far, False), (far, near, True):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()

@@ -226,11 +226,13 @@ class RemoteBackend:
     def _flush(self, outbox: Outbox, *, is_urgent: bool = True) -> None:
         """Sends an episode's calls, which have been accepted here, and waits if it should.
 
-        A call that is not urgent, or has a deadline, does not wait behind calls that are late.
+        Behind calls that are late, only an urgent call uses up its deadline, and only while the
+        server is answering. That slows the caller enough for the backlog to shrink.
         """
         sender, until = self.sender, deadline.get()
         if until < math.inf:
-            until = 0.0 if sender.is_behind else until
+            if sender.is_behind and not (is_urgent and self._monitor.is_responsive):
+                until = 0.0
         elif self._needs_server and not is_urgent and sender.is_late(outbox):
             until = 0.0
         try:

@@ -14,6 +14,7 @@ deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 # Ctrl-C's handler runs on the main thread, but only once that is awake.
 _LONGEST_SLEEP_S = 0.25
 _JOIN_S = 0.5
+_RESPONSIVE_S = 0.25
 
 
 def timed_out(call: str) -> ActionTimeout:
@@ -37,6 +38,11 @@ class Monitor:
         """Why the latest attempt to connect failed, if it did. The server is then away."""
         self._failed_at = self._heard_at = -math.inf
         self._threads: set[threading.Thread] = set()
+
+    @property
+    def is_responsive(self) -> bool:
+        """Whether the server has answered a moment ago."""
+        return time.monotonic() - self._heard_at < _RESPONSIVE_S
 
     def note_life(self) -> None:
         self._heard_at, self.failure = time.monotonic(), None

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := -n 2 --dist worksteal
 
-.PHONY: train test test-all test-quick test-thorough fuzz faults kit-power coverage mutants lint gate install
+.PHONY: train test test-all test-quick test-thorough fuzz faults kit-power calibration coverage mutants lint gate install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -32,6 +32,9 @@ faults: $(READY)
 
 kit-power: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.testing.power $(ARGS)
+
+calibration: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.offline.calibration $(ARGS)
 
 coverage: $(READY)
 	$(BIN)/pytest tests/core tests/test_env.py --cov

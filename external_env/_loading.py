@@ -187,6 +187,8 @@ class NamedServing:
         launch = json.loads(os.environ.get(LAUNCH_VARIABLE, "{}"))
         if env_config.get("spaces") is not None:
             env = build_server(env_config["spaces"], launch.get("server", {"port": 0}))
+        elif env_config.get("recording") is not None:
+            env = load("serving_adapters:ReplayServing")(env_config["recording"], epochs=None)
         else:
             worker_index = getattr(env_config, "worker_index", None) or 0
             own = env_config.get("env_config")

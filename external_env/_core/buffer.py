@@ -1,5 +1,6 @@
 """The rollout buffer: every step is a row of preallocated arrays. It takes no lock."""
 
+import time
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ OBSERVATION, ACTION, UNCLIPPED = "observation", "action", "unclipped"
 LOGP, VERSION, REWARD = "logp", "version", "reward"
 ORDER = "order"
 """While recording: numbers the rows in the order that they were written."""
+TIME = "time"
+"""While recording: the Unix time at which the row was written."""
 ENV_STEP, COMPLETES_ENV_STEP = "env_step", "completes_env_step"
 """With many agents. The second is about the step before the row's own."""
 
@@ -128,8 +131,7 @@ class RolloutBuffer:
     def finish(self, trajectory: Trajectory, observation: Batch | None) -> Event:
         """Stores the end of a trajectory. Without an observation, the one before is repeated."""
         table = self._tables[trajectory.layouts]
-        is_abandoned = trajectory.length < trajectory.num_actions
-        if observation is None and not is_abandoned:
+        if observation is None and not trajectory.is_abandoned:
             observation = [table.columns[k][trajectory.rows[-1:]] for k in table.observation_keys]
         event = self.event(trajectory, trajectory.num_actions, observation)
         event.ending = trajectory.ending
@@ -204,12 +206,16 @@ class RolloutBuffer:
             columns[REWARD] = np.array(rewards)
 
     def take_unrecorded(self) -> list[Fragment]:
-        """Returns the final steps that the recorder has not had yet."""
+        """Returns the final steps that the recorder has not had yet.
+
+        A trajectory that was abandoned after its last step had been taken gets an empty fragment.
+        """
         trajectories, self._unrecorded, self.num_unrecorded = self._unrecorded, {}, 0
         fragments = [
             Fragment(trajectory, trajectory.num_recorded, stop, trajectory.ending)
             for trajectory in trajectories
             if (stop := self.num_final(trajectory)) > trajectory.num_recorded
+            or (stop and trajectory.is_abandoned)
         ]
         self.gather(fragments, 0, with_rows=True)
         for fragment in fragments:
@@ -252,7 +258,8 @@ class RolloutBuffer:
             keys += ENV_STEP, COMPLETES_ENV_STEP
             values += trajectories[0].env_step, trajectories[0].completes_env_step
         if self.is_recorded:
-            keys.append(ORDER)
+            keys += TIME, ORDER
+            values.append(time.time() if count == 1 else np.full(count, time.time()))
             first, self._num_written = self._num_written, self._num_written + count
             values.append(first if count == 1 else np.arange(first, first + count))
             self._unrecorded.update(dict.fromkeys(trajectories))

@@ -119,6 +119,11 @@ class Trajectory:
         self.num_ready = self.num_sampled = 0
         self.is_all_ready = False
 
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether it has ended without an observation after its last action."""
+        return self.ending is not None and self.length < self.num_actions
+
 
 @dataclass(slots=True)
 class PolicyOutput:

@@ -1,5 +1,8 @@
 """Spaces as JSON: in the protocol, in recordings, and in files that users write."""
 
+import json
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -149,3 +152,18 @@ def _build(kind: str, fields: dict[str, Any], path: str) -> Space[Any]:
         exact = bound.astype(float if is_open.any() and dtype.kind != "f" else dtype)
         bounds.append(np.broadcast_to(exact, shape).copy())
     return spaces.Box(bounds[0], bounds[1], shape, dtype.type)
+
+
+def read_file(file: Path) -> Spaces:
+    try:
+        document = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
+    except (OSError, ValueError) as error:
+        raise ConfigurationError(f"Cannot read {file} as JSON: {error}") from error
+    return from_json(document)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} appears {count} times in one object.")
+    return dict(pairs)

@@ -37,10 +37,12 @@ class RecordedEpisode:
     """NaN where unknown."""
     terminated: np.ndarray
     truncated: np.ndarray
+    abandoned: np.ndarray
 
     @property
     def has_ended(self) -> bool:
-        return bool(self.terminated[-1] or self.truncated[-1])
+        """Whether it was played to its end, so that its return is known."""
+        return bool(self.terminated[-1] or self.truncated[-1]) and not self.abandoned[-1]
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class RecordingFiles:
             for eps_id, own in sorted(rows.items(), key=lambda item: item[1][-1]):
                 piece = [_take(column, np.array(own)) for column in columns]
                 pieces.setdefault(eps_id, []).append(piece)
-                if piece[-1][-1] or piece[-2][-1]:
+                if piece[-2][-1] or piece[-3][-1]:
                     yield _joined(eps_id, pieces.pop(eps_id))
         for eps_id, unfinished in pieces.items():
             yield _joined(eps_id, unfinished)
@@ -126,7 +128,7 @@ class RecordingFiles:
         return [
             *(nest("observation", "obs"), nest("action", "actions"), nest("action", drawn)),
             *(flat("rewards"), nest("observation", "new_obs"), flat("action_logp")),
-            *(flat("terminateds"), flat("truncateds")),
+            *(flat("terminateds"), flat("truncateds"), flat("abandoned")),
         ]
 
 
@@ -148,6 +150,9 @@ def batches_in(file: str | Path, shard: int = 0, shards: int = 1) -> Iterator[An
             if shards > 1:
                 ids = batch["eps_id"].to_pylist()
                 batch = batch.filter([zlib.crc32(i.encode()) % shards == shard for i in ids])
+            if "abandoned" not in batch.schema.names:  # Format version 1.
+                batch = batch.append_column("time", pa.nulls(len(batch), table.TIME_TYPE))
+                batch = batch.append_column("abandoned", pa.repeat(False, len(batch)))
             if len(batch):
                 yield batch
 

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from external_env._core import buffer, space_format
 from external_env._core.layout import Batch, Layout, Leaf
 from external_env._core.messages import brief
-from external_env._core.records import NO_VERSION, Ending, EpisodeState, Fragment
+from external_env._core.records import NO_VERSION, Ending, EpisodeState, Fragment, Trajectory
 from external_env._core.spaces import Agent, Pair, Spaces
 from external_env.errors import ConfigurationError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+TIME_TYPE = pa.timestamp("us", "UTC")
 _METADATA_KEY = b"external_env"
 
 
@@ -43,13 +45,31 @@ def to_table(spaces: Spaces, fragments: Sequence[Fragment], prefix: str) -> Any:
         agent = spaces.key(fragment.trajectory.agent)
         groups.setdefault(agent, []).append(fragment)
     parts = [_columns(spaces, agent, own, prefix, is_shared) for agent, own in groups.items()]
-    metadata = {"format_version": FORMAT_VERSION, "spaces": space_format.to_json(spaces)}
     table = pa.concat_tables(pa.table(part) for part in parts)
     order = table["order"].to_numpy()
-    table = table.drop_columns("order").replace_schema_metadata(
-        {_METADATA_KEY: json.dumps(metadata)}
-    )
+    table = with_metadata(table.drop_columns("order"), spaces)
     return table if (np.diff(order) > 0).all() else table.take(order.argsort())
+
+
+def with_metadata(table: Any, spaces: Spaces) -> Any:
+    metadata = {"format_version": FORMAT_VERSION, "spaces": space_format.to_json(spaces)}
+    return table.replace_schema_metadata({_METADATA_KEY: json.dumps(metadata)})
+
+
+def with_abandoned(table: Any, trajectories: Sequence[Trajectory], prefix: str) -> Any:
+    """Marks the last steps of these trajectories, which were written before they were the last."""
+    agents = (
+        table["agent_id"] if "agent_id" in table.column_names else pa.repeat("null", len(table))
+    )
+    keys = pc.binary_join_element_wise(table["eps_id"], agents, table["t"].cast(pa.string()), " ")
+    last = [
+        f"{_episode_id(t.episode, prefix)} {json.dumps(t.agent)} {t.length - 1}"
+        for t in trajectories
+    ]
+    is_last = pc.is_in(keys, pa.array(last))
+    for name in "truncateds", "abandoned":
+        table = table.set_column(table.column_names.index(name), name, pc.or_(table[name], is_last))
+    return table
 
 
 def _columns(
@@ -71,7 +91,7 @@ def _columns(
 
     def nested(what: str, name: str, rows: np.ndarray) -> Any:
         layout = getattr(spaces.layouts[agent], what)
-        own = _to_array(layout, [stored[name, i][rows] for i in range(len(layout.leaves))])
+        own = to_array(layout, [stored[name, i][rows] for i in range(len(layout.leaves))])
         if is_shared:
             return own
         fields = [
@@ -102,6 +122,14 @@ def _columns(
         "weights_version": pa.array(versions, pa.int64(), mask=versions == NO_VERSION),
         "training_enabled": by_fragment([each.training_enabled for each in episodes], pa.bool_()),
         "infos": pa.array(infos, pa.string()),
+        "time": pa.array((stored[buffer.TIME][rows] * 1e6).astype(np.int64), TIME_TYPE),
+        "abandoned": is_last
+        & np.array(
+            [
+                t.is_abandoned and f.ending is not None
+                for f, t in zip(fragments, trajectories, strict=True)
+            ]
+        )[owners],
     }
     if any(layouts.action.has_continuous for layouts in spaces.layouts.values()):
         has_own = spaces.layouts[agent].action.has_continuous
@@ -142,7 +170,7 @@ def _leaf_column(leaf: Leaf, array: Any) -> np.ndarray:
     return np.array(array.to_numpy(zero_copy_only=False), leaf.dtype).reshape(-1, *leaf.shape)
 
 
-def _to_array(layout: Layout, batch: Batch) -> Any:
+def to_array(layout: Layout, batch: Batch) -> Any:
     leaves = []
     for rows in batch:
         array = pa.array(rows.reshape(-1))
@@ -159,7 +187,7 @@ def _struct(fields: list[tuple[Any, Any]]) -> Any:
 
 
 def _type_of(layout: Layout) -> Any:
-    return _to_array(layout, layout.allocate(0)).type
+    return to_array(layout, layout.allocate(0)).type
 
 
 def _json_safe(value: Any, depth: int) -> Any:

@@ -1,7 +1,6 @@
 """Writes an env's steps as they happen. Every file is whole, or not there."""
 
 import atexit
-import itertools
 import logging
 import os
 import threading
@@ -10,12 +9,14 @@ import uuid
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import pyarrow.parquet
 
 from external_env._core import space_format
 from external_env._core.collector import Collector
-from external_env._core.records import Fragment
+from external_env._core.records import Fragment, Trajectory
 from external_env._core.spaces import Spaces
 from external_env._recording import reader, table
 from external_env.errors import ConfigurationError, RecordingFailed
@@ -24,6 +25,10 @@ _BYTES_IN_A_FILE = 2**25
 _MOST_STEPS_IN_A_FILE = 50_000
 # Where calls go on while nothing can be written, so many files' worth of steps stay in memory.
 _FILES_KEPT = 4
+# After so many files, each takes twice as many flushes as the one before, up to these limits.
+_FILES_OF_ONE_FLUSH = 21
+_MOST_FLUSHES_IN_A_FILE = 360
+_BYTES_TO_REWRITE = 2**22
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +49,10 @@ class ParquetRecorder:
         self.steps_per_file = max(1, min(_MOST_STEPS_IN_A_FILE, _BYTES_IN_A_FILE // step_bytes))
         # Sorted by name, each writer's files come together and in order.
         self._name = time.strftime("%Y%m%dT%H%M%S-", time.gmtime()) + uuid.uuid4().hex[:12]
-        self._files = itertools.count()
+        self._number, self._flushes, self._file = -1, 0, self._folder
+        self._latest: Any = None
+        """The steps in the latest file, while it is small enough to be written again with more."""
+        self._file_of: WeakKeyDictionary[Trajectory, Path] = WeakKeyDictionary()
         self._unwritten: deque[list[Fragment]] = deque()
         """The steps of each file that is still to be written."""
         self._status, self._is_closed = collector.recording, False
@@ -125,17 +133,54 @@ class ParquetRecorder:
             self._status.steps_written += _count_steps(self._unwritten.popleft())
 
     def _write(self, fragments: list[Fragment]) -> None:
-        # Readers of Parquet folders pass over a name that begins with a dot.
-        partial = self._folder / f".{self._name}.partial"
-        try:
-            with partial.open("wb") as file:
-                steps = table.to_table(self._spaces, fragments, self._name[-12:])
-                pyarrow.parquet.write_table(steps, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.rename(self._folder / f"{self._name}-{next(self._files):08}.parquet")
-        finally:
-            partial.unlink(missing_ok=True)
+        """If it raises, the same fragments can be written again without doubling a step."""
+        prefix, late = self._name[-12:], dict[Path, list[Trajectory]]()
+        for fragment in fragments:
+            if (
+                not fragment.size
+                and (file := self._file_of.get(fragment.trajectory))
+                and file.exists()
+            ):
+                late.setdefault(file, []).append(fragment.trajectory)
+        for file, trajectories in late.items():
+            steps = table.with_abandoned(
+                pyarrow.parquet.ParquetFile(file).read(), trajectories, prefix
+            )
+            write_whole(steps, file)
+            self._latest = steps if file == self._file and self._latest else self._latest
+        if not (fragments := [each for each in fragments if each.size]):
+            return
+        steps, number = table.to_table(self._spaces, fragments, prefix), self._number
+        if self._has_room_for(steps):
+            steps = pyarrow.concat_tables([self._latest.cast(steps.schema), steps])
+        else:
+            number += 1
+        file = self._folder / f"{self._name}-{number:08}.parquet"
+        write_whole(steps, file)
+        self._flushes = 1 + self._flushes * (number == self._number)
+        self._number, self._file = number, file
+        self._latest = steps if steps.nbytes < _BYTES_TO_REWRITE else None
+        self._file_of.update((each.trajectory, file) for each in fragments if each.ending is None)
+
+    def _has_room_for(self, steps: Any) -> bool:
+        """A long recording's steps join its latest file, so that a day makes a few dozen files."""
+        most = min(2 ** min(self._number - _FILES_OF_ONE_FLUSH, 20), _MOST_FLUSHES_IN_A_FILE)
+        if self._latest is None or self._flushes >= most or not self._file.exists():
+            return False
+        return bool(self._latest.nbytes + steps.nbytes < _BYTES_TO_REWRITE)
+
+
+def write_whole(steps: Any, file: Path) -> None:
+    # Readers of Parquet folders pass over a name that begins with a dot.
+    partial = file.with_name(f".{file.stem}.partial")
+    try:
+        with partial.open("wb") as opened:
+            pyarrow.parquet.write_table(steps, opened)
+            opened.flush()
+            os.fsync(opened.fileno())
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _count_steps(fragments: list[Fragment]) -> int:

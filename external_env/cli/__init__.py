@@ -10,7 +10,18 @@ import typer
 
 from external_env import __version__
 from external_env._gc import collect_garbage_less_often
-from external_env.cli import bench, check, estimate, evaluate, export, gate, new, serve, train
+from external_env.cli import (
+    bench,
+    check,
+    estimate,
+    evaluate,
+    export,
+    gate,
+    import_logs,
+    new,
+    serve,
+    train,
+)
 from external_env.errors import ConfigurationError
 
 _BAD_ARGUMENTS = 2
@@ -22,6 +33,7 @@ app.command()(train.train)
 app.command()(serve.serve)
 app.command()(evaluate.evaluate)
 app.command()(export.export)
+app.command("import")(import_logs.import_logs)
 app.command()(estimate.estimate)
 app.command()(check.check)
 app.command()(new.new)

@@ -1,74 +1,107 @@
 """``external-env estimate``: its arguments, and its report."""
 
 import dataclasses
+import math
 import sys
+import textwrap
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from external_env import _console, _plots
 from external_env.cli import _options as options
-from external_env.errors import ExternalEnvWarning
+from external_env.errors import ConfigurationError, ExternalEnvWarning, InvalidCall
 
 
 def estimate(
-    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder.")],
-    recording: Annotated[Path, typer.Argument(help="What --record or record_to wrote.")],
-    gamma: Annotated[float, typer.Option(help="The discount.", min=0, max=1)] = 1.0,
-    runners: Annotated[int, typer.Option(help="Shards on Ray; 0 needs no Ray.", min=0)] = 0,
+    checkpoint: Annotated[str, typer.Argument(help=options.POLICY_HELP, metavar="POLICY")],
+    recording: Annotated[
+        Path,
+        typer.Argument(help="A folder from --record, record_to or import.", metavar="RECORDING"),
+    ],
+    gamma: Annotated[float, typer.Option(help="The discount for each step.", min=0, max=1)] = 1.0,
+    require_better: Annotated[
+        bool, typer.Option("--require-better", help="Exit with 1 unless the verdict is better.")
+    ] = False,
+    runners: Annotated[
+        int,
+        typer.Option(
+            help="How many processes read the recording. With 0, no Ray is started.", min=0
+        ),
+    ] = 0,
     plot: options.Plot = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Estimate the return of a checkpoint's policy from a recording of what others did."""
+    """Estimate a policy's return from a recording of what others did, and say if it is better."""
     with redirect_stdout(sys.stderr):
         _console.quiet_libraries()
-        from external_env import offline
+        from external_env.offline._estimate import estimate_value, warnings_of
 
-        with _console.progress(100) as show, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ExternalEnvWarning)
-            estimates = offline.estimate_value(
-                recording,
-                checkpoint,
-                gamma=gamma,
-                num_runners=runners,
-                on_progress=lambda done, total: show(
-                    100 * done // total, f"{done:,} of {total:,} steps"
-                ),
-            )
-    doubts = [str(each.message) for each in caught if each.category is ExternalEnvWarning]
+        with _console.progress(100) as show, warnings.catch_warnings():
+            warnings.simplefilter("ignore", ExternalEnvWarning)
+            try:
+                estimates = estimate_value(
+                    recording,
+                    checkpoint,
+                    gamma=gamma,
+                    num_runners=runners,
+                    on_progress=lambda done, total: show(
+                        100 * done // total, f"{done:,} of {total:,} steps"
+                    ),
+                )
+            except InvalidCall as error:
+                raise ConfigurationError(str(error)) from error
     if as_json:
         fields = dataclasses.asdict(estimates)
-        _console.print_json(fields.pop("by_name") | fields | {"warnings": doubts})
+        _console.print_json(fields.pop("by_name") | fields | {"warnings": warnings_of(estimates)})
     else:
-        _console.print_table(
-            ("Estimator", "Value", "95% interval", "Effective episodes"),
-            [
-                (
-                    name,
-                    f"{each.value:.4g}",
-                    f"{each.low:.4g} to {each.high:.4g}",
-                    f"{each.ess:,.0f}",
-                )
-                for name, each in estimates.items()
-            ],
-        )
-        print(
-            f"The {estimates.episodes:,} recorded episodes average {estimates.behavior_value:.4g}. "
-            f"Their actions' negative log-likelihood is {estimates.loss:.4g}."
-        )
-    for doubt in doubts:
-        print("Warning:", doubt, file=sys.stderr)
+        _print(estimates)
+    for text in warnings_of(estimates):
+        print("Warning:", text, file=sys.stderr if as_json else sys.stdout)
+    if not as_json:
+        print(f"\nVerdict: {estimates.verdict}. {estimates.reason}")
     if plot is not None:
-        with _plots.picture(plot) as axes:
-            values, margins = zip(
-                *((e.value, e.high - e.value) for e in estimates.values()), strict=True
+        _draw(estimates, plot)
+    raise typer.Exit(int(require_better and estimates.verdict != "better"))
+
+
+def _print(estimates: Any) -> None:
+    _console.print_table(
+        ("Estimator", "Value", "95% interval", "Effective episodes", "Trusted"),
+        [
+            (
+                name,
+                f"{e.value:.4g}",
+                f"{e.low:.4g} to {e.high:.4g}",
+                f"{e.ess:,.0f}",
+                "no" if name in estimates.doubts else "yes",
             )
-            axes.errorbar(list(estimates), values, margins, fmt="o", capsize=6, label="the policy")
-            axes.axhline(
-                estimates.behavior_value, color="grey", linestyle="--", label="as recorded"
+            for name, e in estimates.items()
+        ],
+    )
+    print(
+        f"\nThe {estimates.episodes:,} recorded episodes average {estimates.behavior_value:.4g}. "
+        f"They cover {estimates.coverage:.1%} of the policy's actions."
+    )
+    if estimates.episodes_left_out:
+        print(f"{estimates.episodes_left_out:,} episodes were never finished, and are left out.")
+
+
+def _draw(estimates: Any, file: Path) -> None:
+    with _plots.picture(file, size=(7, 4.6)) as axes:
+        for place, (name, each) in enumerate(estimates.items()):
+            is_doubted, margin = name in estimates.doubts, each.high - each.value
+            style = {"fmt": "x", "color": "C3"} if is_doubted else {"fmt": "o", "color": "C0"}
+            axes.errorbar(
+                place, each.value, margin if math.isfinite(margin) else None, capsize=6, **style
             )
-            axes.legend(frameon=False)
-            axes.set(ylabel="estimated return, with 95% interval", xmargin=0.15)
+        names = [name + "\nnot trusted" * (name in estimates.doubts) for name in estimates]
+        axes.set_xticks(range(len(names)), names)
+        axes.axhline(estimates.behavior_value, color="grey", linestyle="--", label="as recorded")
+        axes.legend(frameon=False)
+        axes.set(ylabel="estimated return, with 95% interval", xlim=(-0.5, len(names) - 0.5))
+        title = textwrap.fill(f"Verdict: {estimates.verdict}. {estimates.reason}", 90)
+        axes.set_title(title, fontsize=9, loc="left", parse_math=False)

@@ -16,7 +16,6 @@ from external_env import _console, _loading, _plots
 from external_env.cli import _options as options
 from external_env.errors import ConfigurationError, InvalidCall, PolicyFailed, ServingFailed
 from external_env.training._folder import RunFolder
-from external_env.training._settings import SERVER
 
 _UNSEEDED = (
     "The env has no parameter called seed, so only Python's, NumPy's and torch's global generators "
@@ -129,10 +128,9 @@ def _env_of_run(paths: list[str], env_config: Any) -> tuple[str | None, str | No
     for path in paths:
         with suppress(ConfigurationError):
             settings = RunFolder.containing(Path(path)).read().settings
-            is_own = settings.env is None and settings.serving != SERVER
-            if is_own or settings.env:
+            if settings.has_env:
                 own_config = settings.env_config if env_config is None else env_config
-                return settings.serving if is_own else None, settings.env, own_config
+                return None if settings.env else settings.serving, settings.env, own_config
     raise ConfigurationError("Say where to play, with --serving module:attribute or --env ID.")
 
 

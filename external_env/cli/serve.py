@@ -1,9 +1,7 @@
 """``external-env serve``: its arguments, and serving without training."""
 
 import dataclasses
-import json
 import sys
-from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -175,7 +173,9 @@ def serve(
         )
     if spaces or (env and not described):
         described = (
-            _spaces_in_file(spaces) if spaces else _spaces_of_env(env, given.get("env_config"))
+            space_format.to_json(space_format.read_file(spaces))
+            if spaces
+            else _spaces_of_env(env, given.get("env_config"))
         )
     elif described is not None:
         described = space_format.to_json(space_format.from_json(described))
@@ -225,21 +225,6 @@ def _spaces_of_env(env_id: str, env_config: Any) -> dict[str, Any]:
         raise ConfigurationError(
             f"Cannot serve {env_id!r}: {type(error).__name__}: {error}"
         ) from error
-
-
-def _spaces_in_file(file: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
-    except (OSError, ValueError) as error:
-        raise ConfigurationError(f"Cannot read {file} as JSON: {error}") from error
-    return space_format.to_json(space_format.from_json(document))
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} appears {count} times in one object.")
-    return dict(pairs)
 
 
 def _spaces_of_checkpoint(path: Path) -> Spaces:

@@ -1,12 +1,13 @@
 """``external-env train``: its arguments."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from external_env.cli import _options as options
 from external_env.training._launch import MAX_STEPS, launch, plan_training
-from external_env.training._settings import Job, gather
+from external_env.training._settings import gather
 
 _EVALUATION = "Evaluation"
 
@@ -27,6 +28,12 @@ def train(
     env: Annotated[
         str | None,
         options.setting("env", "The gymnasium env that such a loop drives.", metavar="ID"),
+    ] = None,
+    recording: Annotated[
+        Path | None,
+        options.option(
+            options.WHAT, "Learn from this recording, as bc, marwil and cql do.", metavar="DIR"
+        ),
     ] = None,
     env_config: options.EnvConfig = None,
     normalize: options.Normalize = False,
@@ -82,8 +89,8 @@ def train(
         env_config, init_from, normalize, algo=algo, serving=serving, env=env, stack=stack,
         seed=seed, runners=runners, aggregators=aggregators, max_steps=max_steps,
         stop_return=stop_return, eval_every=eval_every, eval_episodes=eval_episodes,
-        checkpoint_every=checkpoint_every, keep=keep,
+        checkpoint_every=checkpoint_every, keep=keep, recording=recording and str(recording),
     )  # fmt: skip
     given, of_job = gather(config, assignments or (), named)
-    job = Job(**{"max_steps": MAX_STEPS} | of_job, ray_address=ray_address, record=record)
-    raise typer.Exit(launch(*plan_training(given, out, resume), job, as_json))
+    of_job |= {"ray_address": ray_address, "record": record}
+    raise typer.Exit(launch(*plan_training(given, of_job, out, resume), as_json))

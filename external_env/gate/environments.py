@@ -25,7 +25,16 @@ _LIMIT_S = 1800.0
 _OLD_LIBRARIES = ("numpy<2", "pyarrow<18", "pandas<2.3", "setuptools<80")
 _NEEDS_OLD_LIBRARIES_BEFORE = Version("2.50")
 # Some releases import what they do not require. The rest is for users' tests.
-_ALSO = ("pydantic", "aiohttp", "msgspec", "scikit-learn", "onnx", "onnxruntime", "ruamel.yaml")
+_ALSO = (
+    "pydantic",
+    "aiohttp",
+    "msgspec",
+    "scikit-learn",
+    "onnx",
+    "onnxruntime",
+    "ruamel.yaml",
+    "duckdb",
+)
 _SHARED_LIBRARIES = ("numpy", "pandas", "pyarrow", "scipy")
 _TEST_IMPORT = "import torch, ray.data, ray.rllib.algorithms.ppo, ray.rllib.algorithms.dqn"
 

@@ -1,8 +1,9 @@
-"""Judging a policy before it goes live. Ray is imported only for a checkpoint, or for workers."""
+"""Recordings, and judging a policy before it goes live. Only checkpoints and workers need Ray."""
 
 from external_env.offline._estimate import estimate_value
 from external_env.offline._estimators import Estimate, Estimates
 from external_env.offline._evaluate import Comparison, EpisodeResult, Evaluation, Scenario, evaluate
+from external_env.offline._import_logs import Imported, import_logs
 from external_env.offline._in_training import add_estimates
 from external_env.offline._read import Recording
 from external_env.offline._record import record_only
@@ -13,10 +14,12 @@ __all__ = [
     "Estimate",
     "Estimates",
     "Evaluation",
+    "Imported",
     "Recording",
     "Scenario",
     "add_estimates",
     "estimate_value",
     "evaluate",
+    "import_logs",
     "record_only",
 ]

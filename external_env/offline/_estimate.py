@@ -1,30 +1,32 @@
 """Estimates a policy's value from a recording, here or on a group of runners."""
 
 import functools
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tree
 
 from external_env._core.spaces import ONLY_AGENT
 from external_env._recording.reader import RecordedEpisode, RecordingFiles, batches_in
-from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError, ExternalEnvWarning
 from external_env.offline import _workers
+from external_env.offline._candidates import Candidate, readable
 from external_env.offline._estimators import Estimates, Totals
+from external_env.offline._fitted import LONGEST_EPISODE, fit
+from external_env.offline._verdict import conclude
 
 Score = Callable[[Sequence[RecordedEpisode]], Sequence[np.ndarray]]
 
 _STEPS_AT_ONCE = 16_384
-_FEWEST_EFFECTIVE_EPISODES = 30
+_FEWEST_STEPS_TO_FIT, _MOST_STEPS_TO_FIT, _MOST_NUMBERS_TO_FIT = 100, 30_000, 2**25
 
 
 def estimate_value(
     path: str | os.PathLike[str],
-    policy: str | os.PathLike[str] | Callable[[Any, Any], Any],
+    policy: Any,
     *,
     gamma: float = 1.0,
     num_runners: int = 0,
@@ -32,23 +34,32 @@ def estimate_value(
 ) -> Estimates:
     """Estimates the return that a policy would get, from a recording of what others did.
 
-    Warns if the recording has too little in common with the policy for the result to be trusted.
+    It gives an ``ExternalEnvWarning`` if any of the estimates cannot be trusted.
 
     Args:
-        path: A recording of one agent, in which every step has its behaviour probability.
-        policy: A checkpoint; or ``policy(observations, actions)``, which takes arrays, or nests of
-            them, with a row for each step, and returns each action's log-probability.
-        num_runners: Each streams a shard of the episodes on Ray. 0 works in this process.
+        path: A recording of one agent.
+        policy: A run, a checkpoint, an exported file, ``"random"``, or a rule from an observation
+            to an action. It may also be ``policy(observations, actions)``, which takes arrays, or
+            nests of them, with a row for each step, and returns each action's log-probability.
+        gamma: The discount.
+        num_runners: Each streams a shard of the episodes on Ray. With 0, no Ray is started.
         on_progress: Hears how many steps are done, and how many there are.
+
+    Returns:
+        Each estimator's value and interval, the doubts about them, and a verdict.
+
+    Raises:
+        ConfigurationError: The recording or the policy cannot be read, or they do not fit.
+
+    Example:
+        >>> estimates = estimate_value("steps", "runs/new")
+        >>> print(estimates.verdict, estimates.reason)
     """
     _workers.require_count("num_runners", num_runners)
-    recording, steps = open_for_estimates(path, gamma)
-    if not callable(policy):
-        from external_env.rllib._checkpoints import Checkpoint
-
-        policy = Checkpoint.read(os.fspath(policy))  # type: ignore[assignment]
-    totals, tell = Totals(gamma), on_progress or (lambda *_: None)
-    if num_runners:
+    recording, steps, unknown = open_for_estimates(path, gamma)
+    policy, tell = readable(policy), on_progress or (lambda *_: None)
+    candidate, totals = Candidate(policy, recording.spaces), Totals(gamma)
+    if num_runners and not unknown:
         work = functools.partial(_shard_totals, recording, gamma, num_runners)
         shards = _workers.run(work, policy, range(num_runners), num_runners, num_cpus=0)
         for done, shard in enumerate(shards, 1):
@@ -56,25 +67,33 @@ def estimate_value(
             tell(steps * done // num_runners, steps)
     else:
         episodes = recording.episodes(recording.batches())
-        totals = add_up(episodes, _scorer(policy, recording), gamma, lambda done: tell(done, steps))
-    return conclude(totals)
+        totals = add_up(episodes, candidate.logps, gamma, lambda done: tell(done, steps))
+    _require_endings(totals)
+    layouts, fitted = recording.spaces.layouts[ONLY_AGENT], None
+    if len(sample := _sample_for_fitting(recording, steps)) > 1 and steps >= _FEWEST_STEPS_TO_FIT:
+        fitted = fit(sample, layouts, candidate, gamma, has_probabilities=not unknown)
+    elif unknown:
+        raise ConfigurationError(
+            f"{unknown} of the {steps} steps in {path} have no behaviour probability. Without "
+            f"those, an estimate needs {_FEWEST_STEPS_TO_FIT} steps or more, in several "
+            "episodes of "
+            f"up to {LONGEST_EPISODE:,} steps. Pass action_logp to log_action(), or import the log "
+            "with --episode-steps."
+        )
+    is_discrete = not layouts.action.has_continuous
+    return warned(conclude(totals, fitted, has_probabilities=not unknown, is_discrete=is_discrete))
 
 
-def open_for_estimates(path: str | os.PathLike[str], gamma: float) -> tuple[RecordingFiles, int]:
-    """Also returns the number of steps."""
+def open_for_estimates(
+    path: str | os.PathLike[str], gamma: float
+) -> tuple[RecordingFiles, int, int]:
+    """Also returns the number of steps, and of those without a behaviour probability."""
     if not 0 <= gamma <= 1:
         raise ConfigurationError(f"gamma is {gamma!r}. Pass a number from 0 to 1.")
     recording = RecordingFiles.open(path)
     if recording.spaces.is_multi_agent:
         raise ConfigurationError(f"{path} has many agents, and the estimators are for one.")
-    steps, unknown = recording.count_steps()
-    if unknown:
-        raise ConfigurationError(
-            f"{unknown} of the {steps} steps in {path} have no behaviour probability, so nothing "
-            "can be estimated from them. Pass action_logp to log_action(), and record a policy "
-            "that has probabilities, which epsilon-greedy DQN does not."
-        )
-    return recording, steps
+    return recording, *recording.count_steps()
 
 
 def add_up(
@@ -84,34 +103,52 @@ def add_up(
     tell: Callable[[int], object] = lambda _: None,
 ) -> Totals:
     totals, done = Totals(gamma), 0
-    for group in _groups(episode for episode in episodes if episode.has_ended):
+
+    def is_kept(episode: RecordedEpisode) -> bool:
+        totals.left_out += not episode.has_ended
+        return episode.has_ended
+
+    for group in _groups(filter(is_kept, episodes)):
         ids, rewards, logps = zip(*((e.eps_id, e.rewards, e.logps) for e in group), strict=True)
-        targets = score(group)
-        if not all((each < np.inf).all() for each in targets):
-            raise ConfigurationError("The policy gave NaN or infinity as a log-probability.")
-        totals.add(ids, rewards, logps, targets)
+        totals.add(ids, rewards, list(map(np.nan_to_num, logps)), score(group))
         tell(done := done + sum(map(len, rewards)))
     return totals
 
 
-def conclude(totals: Totals) -> Estimates:
-    if not totals.episodes:
-        raise ConfigurationError("No episode in the recording has ended, so none has a return.")
-    estimates = totals.estimates()
-    ess, mean_weight = estimates["is"].ess, estimates.mean_weight
-    if ess < _FEWEST_EFFECTIVE_EPISODES or not 0.5 <= mean_weight <= 2:
-        warnings.warn(
-            f"The overlap is too thin to trust these estimates or their intervals: the effective "
-            f"sample size is {ess:.1f} of {estimates.episodes:,} episodes, and the mean weight, "
-            f"which should be near 1, is {mean_weight:.2g}. Record more, or closer to the policy.",
-            ExternalEnvWarning,
-            stacklevel=3,
-        )
+def warned(estimates: Estimates) -> Estimates:
+    for text in warnings_of(estimates):
+        warnings.warn(text, ExternalEnvWarning, stacklevel=3)
     return estimates
 
 
+def warnings_of(estimates: Estimates) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for name, reasons in estimates.doubts.items():
+        for reason in reasons:
+            names.setdefault(reason, []).append(name)
+    return [f"{reason} Do not trust {', '.join(own)}." for reason, own in names.items()]
+
+
+def _require_endings(totals: Totals) -> None:
+    if not totals.episodes:
+        raise ConfigurationError("No episode in the recording has ended, so none has a return.")
+
+
+def _sample_for_fitting(recording: RecordingFiles, steps: int) -> list[RecordedEpisode]:
+    """Returns ended episodes from all parts of the recording, with a bounded number of steps."""
+    layout = recording.spaces.layouts[ONLY_AGENT].observation
+    most = min(_MOST_STEPS_TO_FIT, _MOST_NUMBERS_TO_FIT // sum(f.size for f in layout.leaves))
+    every, sample = math.ceil(steps / max(1, most)), []
+    for i, episode in enumerate(e for e in recording.episodes(recording.batches()) if e.has_ended):
+        if len(episode.rewards) > LONGEST_EPISODE:
+            return []
+        if i % every == 0:
+            sample.append(episode)
+    return sample
+
+
 def _groups(episodes: Iterable[RecordedEpisode]) -> Iterator[list[RecordedEpisode]]:
-    """Of bounded size when padded to their longest."""
+    """Yields groups whose size is bounded, even when they are padded to their longest episode."""
     group: list[RecordedEpisode] = []
     longest = 0
     for episode in episodes:
@@ -122,31 +159,6 @@ def _groups(episodes: Iterable[RecordedEpisode]) -> Iterator[list[RecordedEpisod
         group.append(episode)
     if group:
         yield group
-
-
-def _scorer(policy: Any, recording: RecordingFiles) -> Score:
-    if callable(policy):
-        return functools.partial(_ask_function, policy)
-    from external_env.rllib._player import Player
-
-    env = ExternalEnv(*recording.spaces.pairs[ONLY_AGENT])
-    return Player.for_scoring(functools.partial(policy.runner, env)).logps
-
-
-def _ask_function(policy: Callable[[Any, Any], Any], episodes: Sequence[RecordedEpisode]) -> Any:
-    pairs = [(episode.observations, episode.drawn_actions) for episode in episodes]
-    ends = np.cumsum([len(episode.rewards) for episode in episodes])
-    if all(isinstance(part, np.ndarray) for part in pairs[0]):
-        joined = [np.concatenate(parts) for parts in zip(*pairs, strict=True)]
-    else:
-        joined = tree.map_structure(lambda *parts: np.concatenate(parts), *pairs)
-    logps = np.asarray(policy(*joined), float)
-    if logps.shape != (ends[-1],):
-        raise ConfigurationError(
-            f"The policy gave shape {logps.shape} for {ends[-1]} steps. It must return one "
-            "log-probability for each."
-        )
-    return np.split(logps, ends[:-1])
 
 
 def _shard_totals(
@@ -167,4 +179,4 @@ def _shard_totals(
         batch_size=None, batch_format="pyarrow"
     )
     episodes = recording.episodes(batch for block in stream for batch in block.to_batches())
-    return add_up(episodes, _scorer(policy, recording), gamma)
+    return add_up(episodes, Candidate(policy, recording.spaces).logps, gamma)

@@ -8,7 +8,7 @@ counts as often as a draw from its own id says. That needs one pass, however the
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,10 @@ import numpy as np
 _RESAMPLES = 200
 # Student's t for 95%, with the degrees of freedom of that many resamples.
 _SPREAD = 1.972
+_SMALL_SAMPLE = 15
+# The first steps each have their own weight. Later ones are grouped, which bounds the memory: a
+# group's rewards get the weight of its last step, and that leaves every estimator consistent.
+_GROUP_STARTS = np.unique(np.append(np.arange(256), 256 * 1.03 ** np.arange(700)).astype(np.int64))
 _POISSON_CDF = np.cumsum([math.exp(-1) / math.factorial(k) for k in range(12)])
 
 
@@ -35,7 +39,11 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Estimates(Mapping[str, Estimate]):
-    """By name: ``is``, ``wis``, ``pdis`` and ``wpdis``."""
+    """Each estimator's result by name, and whether they can be trusted.
+
+    The names are ``is``, ``wis``, ``pdis``, ``wpdis``, ``fqe`` and ``dr``. A recording without
+    behaviour probabilities has only ``fqe``.
+    """
 
     by_name: dict[str, Estimate]
     loss: float
@@ -46,6 +54,18 @@ class Estimates(Mapping[str, Estimate]):
     """About 1, if the recording covers all that the policy would do."""
     episodes: int
     steps: int
+    coverage: float = 1.0
+    """The share of the policy's actions, in the recorded states, that the recording has tried."""
+    doubts: dict[str, list[str]] = field(default_factory=dict)
+    """For each estimator that cannot be trusted, the reasons."""
+    verdict: str = "cannot tell"
+    """Whether the policy is ``"better"`` or ``"worse"`` than what was recorded, or ``"cannot
+    tell"``.
+    """
+    reason: str = ""
+    """Why that is the verdict."""
+    episodes_left_out: int = 0
+    """Those that were abandoned or never ended, and so have no return."""
 
     def __getitem__(self, name: str) -> Estimate:
         return self.by_name[name]
@@ -55,6 +75,12 @@ class Estimates(Mapping[str, Estimate]):
 
     def __len__(self) -> int:
         return len(self.by_name)
+
+
+def around(value: float, margin: float, ess: float) -> Estimate:
+    """Widens the margin a little for a small sample, whose spread is usually underestimated."""
+    margin = margin * (1 + _SMALL_SAMPLE / max(ess, _SMALL_SAMPLE)) if margin < np.inf else np.inf
+    return Estimate(float(value), float(value - margin), float(value + margin), float(ess))
 
 
 class _Sum:
@@ -88,7 +114,7 @@ class _Sum:
         return np.asarray(self.scale + np.log(self.rest))
 
     def over(self, log_divisor: np.ndarray) -> np.ndarray:
-        """Added up over time. Nothing over nothing is nothing."""
+        """Divides, and sums over time steps. It treats 0/0 as 0."""
         size = _ratio(self.scale + np.log(np.abs(self.rest)), log_divisor)
         return np.asarray((np.sign(self.rest) * size).sum(axis=1))
 
@@ -99,7 +125,7 @@ def _ratio(log_part: np.ndarray, log_whole: np.ndarray) -> np.ndarray:
 
 
 class Totals:
-    """Its size grows with the longest episode, and not with the number of episodes."""
+    """The sums of some episodes. Its size is bounded, however many and however long they are."""
 
     def __init__(self, gamma: float) -> None:
         self._gamma = gamma
@@ -107,6 +133,10 @@ class Totals:
         self.sums = {name: _Sum() for name in names}
         self.unweighted = np.zeros(4)
         """Episodes, steps, log-likelihood, and return."""
+        self.moments = np.zeros(4)
+        """The sums of each step's ratio and its square, of squared returns, and of squared lengths.
+        """
+        self.left_out = 0
 
     def add(
         self,
@@ -125,7 +155,21 @@ class Totals:
         # Past its end, an episode keeps its last weight.
         so_far = log_ratios.cumsum(axis=1)
         whole, returns = so_far[:, -1:], discounted.sum(axis=1, keepdims=True)
-        going = np.where(is_step, so_far, -np.inf)
+        with np.errstate(over="ignore"):
+            ratios = np.exp(log_ratios[is_step])
+            self.moments += (
+                ratios.sum(),
+                (ratios**2).sum(),
+                (returns**2).sum(),
+                (lengths**2.0).sum(),
+            )
+        starts = _GROUP_STARTS[lengths.max() > _GROUP_STARTS]
+        discounted, num_groups = (
+            np.add.reduceat(discounted, starts, axis=1),
+            starts.searchsorted(lengths),
+        )
+        at_ends = so_far[:, np.append(starts[1:], lengths.max()) - 1]
+        going = np.where(is_step[:, starts], at_ends, -np.inf)
         counts, sums = _counts(ids), self.sums
         sums["count"].add(counts, np.zeros_like(whole))
         sums["weight"].add(counts, whole)
@@ -134,7 +178,7 @@ class Totals:
         sums["rewards"].add(counts, going, discounted)
         sums["going"].add(counts, going)
         sums["ended"].add(
-            counts, np.where(np.arange(lengths.max() + 1) == lengths[:, None], whole, -np.inf)
+            counts, np.where(np.arange(len(starts) + 1) == num_groups[:, None], whole, -np.inf)
         )
         self.unweighted += len(ids), lengths.sum(), target.sum(), returns.sum()
 
@@ -142,6 +186,8 @@ class Totals:
         for name, each in self.sums.items():
             each.merge(other.sums[name])
         self.unweighted += other.unweighted
+        self.moments += other.moments
+        self.left_out += other.left_out
 
     @property
     def episodes(self) -> int:
@@ -166,9 +212,7 @@ class Totals:
             margin = (
                 _SPREAD * np.std(np.array(resampled)[is_drawn], ddof=1) if episodes > 1 else np.inf
             )
-            by_name[name] = Estimate(
-                float(value), float(value - margin), float(value + margin), ess
-            )
+            by_name[name] = around(value, margin, ess)
         mean_weight = _ratio(weight[0], count[0]).item()
         return Estimates(
             by_name,

@@ -11,13 +11,18 @@ def add_estimates(config: Any, path: str | os.PathLike[str], *, interval: int = 
     """Has training estimate its policy's value from a recording, with the config's ``gamma``.
 
     Every ``interval`` iterations, ``result["evaluation"]["offline_eval_runners"]`` holds ``loss``,
-    and each estimator with the fields of an ``Estimate``. Returns the config.
+    and each importance-sampling estimator with the fields of an ``Estimate``. Returns the config.
     """
     if not (hasattr(config, "offline_eval_runner_class") and config.enable_rl_module_and_learner):
         raise ConfigurationError("Offline evaluation needs the new API stack, and a newer Ray.")
     from external_env.offline._runner import EstimateRunner, Unread
 
-    recording, _ = open_for_estimates(path, 1.0)
+    recording, steps, unknown = open_for_estimates(path, 1.0)
+    if unknown:
+        raise ConfigurationError(
+            f"{unknown} of the {steps} steps in {path} have no behaviour probability, which the "
+            "estimates during training need. Call estimate_value() on a checkpoint instead."
+        )
     overrides = dict(config.evaluation_config or {})
     overrides |= {"input_": [str(file) for file in recording.files], "prelearner_class": Unread}
     return config.evaluation(

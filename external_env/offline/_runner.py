@@ -15,7 +15,8 @@ from external_env._core.spaces import ONLY_AGENT
 from external_env._recording.reader import RecordingFiles, spaces_in
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError
-from external_env.offline._estimate import add_up, conclude
+from external_env.offline._estimate import add_up, warned
+from external_env.offline._verdict import conclude
 from external_env.rllib import _internals
 from external_env.rllib._checkpoints import bare_runner
 from external_env.rllib._player import Player
@@ -40,7 +41,9 @@ class EstimateRunner(OfflineEvaluationRunner):
         env = ExternalEnv(*recording.spaces.pairs[ONLY_AGENT])
         player = Player.for_scoring(functools.partial(self._runner, env))
         episodes = recording.episodes(recording.batches())
-        estimates = conclude(add_up(episodes, player.logps, self.config.gamma))
+        totals = add_up(episodes, player.logps, self.config.gamma)
+        is_discrete = not recording.spaces.layouts[ONLY_AGENT].action.has_continuous
+        estimates = warned(conclude(totals, None, has_probabilities=True, is_discrete=is_discrete))
         numbers = {name: dataclasses.asdict(estimate) for name, estimate in estimates.items()}
         self.metrics.log_dict(numbers | {"loss": estimates.loss}, window=1)
         self.metrics.log_value((ALL_MODULES, DATASET_NUM_ITERS_EVALUATED), 1, reduce="sum")

@@ -44,6 +44,11 @@ class _Graph:
         self.constants: list[Any] = []
         self.inputs: list[Any] = []
         self.outputs: list[Any] = []
+        self.batch = "batch"
+        """The name of the first dimension.
+
+        Each policy has its own, since their sizes may differ.
+        """
         self.opset, self._numbers = _OPSET, itertools.count()
 
     def name(self) -> str:
@@ -71,12 +76,12 @@ class _Graph:
         return self.op("Min", self.op("Max", value, low), high)
 
     def add_input(self, name: str, dtype: Any, shape: Sequence[int]) -> str:
-        self.inputs.append(_described(name, dtype, ["batch", *shape]))
+        self.inputs.append(_described(name, dtype, [self.batch, *shape]))
         return name
 
     def add_output(self, name: str, value: str, dtype: Any, shape: Sequence[int | None]) -> None:
         self.op("Identity", value, result=name)
-        self.outputs.append(_described(name, dtype, ["batch", *shape]))
+        self.outputs.append(_described(name, dtype, [self.batch, *shape]))
 
 
 def _described(name: str, dtype: Any, shape: Sequence[Any] | None) -> Any:
@@ -86,7 +91,7 @@ def _described(name: str, dtype: Any, shape: Sequence[Any] | None) -> Any:
 
 
 def _add_policy(graph: _Graph, start: str, actor: ExportedActor, layouts: Layouts) -> None:
-    leaves = layouts.observation.leaves
+    leaves, graph.batch = layouts.observation.leaves, f"{start}batch"
     values = [
         graph.add_input(start + name, leaf.dtype, leaf.shape)
         for name, leaf in zip(leaf_names(layouts.observation), leaves, strict=True)

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from external_env import _loading
-from external_env._core import space_format
 from external_env._core.layout import Batch, ValidationError, Value
 from external_env._core.messages import brief, nearest
 from external_env._core.records import PolicyOutput
@@ -202,25 +203,32 @@ def as_policy(given: Any, spaces: Spaces | None = None) -> Policy:
     return policy
 
 
-def require_fit(own: Spaces, spaces: Spaces) -> None:
-    """The bounds of an observation may differ, since a network takes any number."""
+def require_fit(own: Spaces, spaces: Spaces, *, is_exact: bool = False) -> None:
+    """The bounds of an observation may differ, since a network takes any number.
 
-    def shape(layouts: Layouts) -> object:
-        leaves = layouts.observation.leaves
-        described = space_format.to_json(Spaces.single(layouts.action.space, layouts.action.space))
-        return described, [(f.path, f.shape, f.is_categorical and f.space) for f in leaves]
+    Unless ``is_exact`` is set, the env may also allow more actions than the policy knows.
+    """
+
+    def fits(trained: Layouts, layouts: Layouts) -> bool:
+        forms = [
+            [(f.path, f.shape, f.is_categorical and f.space) for f in each.observation.leaves]
+            + [(f.path, f.shape, f.is_continuous) for f in each.action.leaves]
+            for each in (trained, layouts)
+        ]
+        pairs = list(zip(trained.action.leaves, layouts.action.leaves, strict=False))
+        at_most = np.equal if is_exact else np.less_equal
+        return forms[0] == forms[1] and all(
+            at_most(b.low, a.low).all() and at_most(a.high, b.high).all() for a, b in pairs
+        )
 
     for agent, layouts in spaces.layouts.items():
         trained = own.layouts.get(own.key(agent))
-        if (
-            own.is_multi_agent != spaces.is_multi_agent
-            or not trained
-            or shape(trained) != shape(layouts)
-        ):
+        if own.is_multi_agent != spaces.is_multi_agent or not (trained and fits(trained, layouts)):
             raise ConfigurationError(
                 f"The policy cannot be restored for the spaces {spaces.as_declared()}, because it "
                 f"was trained with {own.as_declared()}. Each pair is the action space and the "
-                "observation space."
+                "observation space. If it was trained on an imported log, import that with "
+                "--spaces."
             )
 
 

@@ -99,7 +99,7 @@ class Networks(Source):
     ) -> None:
         self.spaces, self.actors = spaces, actors
         self.actor_of_agent = dict(zip(spaces.layouts, actor_of_agent, strict=True))
-        self._heads: dict[tuple[int, NumpyNoise], Actor] = {}
+        self._heads: dict[tuple[int, NumpyNoise | None], Actor] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_heads": {}}
@@ -122,14 +122,46 @@ class Networks(Source):
         noise: NumpyNoise,
     ) -> tuple[PolicyOutput, Any]:
         assert self.spaces is not None
-        number = self.actor_of_agent[self.spaces.key(agent)]
-        require_known_categories(layouts.observation, row)
-        outputs, state = self.outputs(number, layouts, row, memory)
-        if (head := self._heads.get((number, noise))) is None:
-            head = self.actors[number].build(layouts.action, noise)
-            head.network, self._heads[number, noise] = _unchanged, head
+        key = self.spaces.key(agent)
+        # The env's spaces may have other bounds and types than those that the policy was trained
+        # on.
+        number, own = self.actor_of_agent[key], self.spaces.layouts[key]
+        row = [
+            each.astype(f.dtype, copy=False)
+            for each, f in zip(row, own.observation.leaves, strict=True)
+        ]
+        require_known_categories(own.observation, row)
+        outputs, state = self.outputs(number, own, row, memory)
+        head = self.head(number, noise)
         head.explore = explore
         return head.act(outputs, [])[0], state
+
+    def head(self, number: int, noise: NumpyNoise | None) -> Actor:
+        """Returns an actor that takes the network's outputs as its inputs."""
+        assert self.spaces is not None
+        if (number, noise) not in self._heads:
+            agent = next(a for a, own in self.actor_of_agent.items() if own == number)
+            head = self.actors[number].build(
+                self.spaces.layouts[agent].action, noise or NumpyNoise(0)
+            )
+            head.network, self._heads[number, noise] = _unchanged, head
+        return self._heads[number, noise]
+
+    def follow(self, rows: Batch) -> np.ndarray:
+        """Returns the network's outputs for one agent's observations of one episode."""
+        assert self.spaces is not None
+        (layouts,) = self.spaces.layouts.values()
+        rows = [
+            each.astype(f.dtype) for each, f in zip(rows, layouts.observation.leaves, strict=True)
+        ]
+        first, state = self.outputs(0, layouts, [each[:1] for each in rows], None)
+        if not state:
+            return self.outputs(0, layouts, rows, None)[0]
+        outputs = [first]
+        for t in range(1, len(rows[0])):
+            output, state = self.outputs(0, layouts, [each[t : t + 1] for each in rows], state)
+            outputs.append(output)
+        return np.concatenate(outputs)
 
 
 def _unchanged(outputs: np.ndarray, state: Batch) -> tuple[np.ndarray, Batch]:

@@ -95,6 +95,10 @@ class Networks:
 
     def _require_fitting_actions(self, layout: Layout) -> None:
         space, name = layout.space, "SAC" if self._is_sac else "DQN"
+        if hasattr(self._config, "min_q_weight") and not isinstance(space, spaces.Box):
+            raise ConfigurationError(
+                f"CQL needs a Box action space, not {brief(space)}. Use MARWIL or BC."
+            )
         takes_discrete = self._is_dqn or self._is_old or _compat.SAC_TAKES_DISCRETE
         kinds = (spaces.Discrete,) * takes_discrete + (spaces.Box,) * self._is_sac
         if (self._is_sac or self._is_dqn) and not isinstance(space, kinds):

@@ -47,7 +47,8 @@ def recipe(
     """Returns a tuned RLlib config that samples an ``ExternalEnv`` in the trainer's process.
 
     Args:
-        algo: ``"pg"``, ``"dqn"``, ``"ppo"``, ``"sac"``, ``"appo"`` or ``"impala"``.
+        algo: ``"pg"``, ``"dqn"``, ``"ppo"``, ``"sac"``, ``"appo"`` or ``"impala"``. For an env
+            that logs all its actions, it may also be ``"bc"``, ``"marwil"`` or ``"cql"``.
         stack: RLlib's ``"new"`` or ``"old"`` API stack.
         seed: For the trainer. The env takes its own.
         multi_agent: For an ``ExternalMultiAgentEnv``. All agents get the policy ``"shared"``.
@@ -215,6 +216,44 @@ def _with_vtrace(config_class: type, stack: str) -> tuple[AlgorithmConfig, dict[
     return config, {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
 
 
+def _cloning(name: str, stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+    config = _offline(name, stack).training(
+        lr=3e-3,
+        train_batch_size=1000,
+        train_batch_size_per_learner=1000,
+        minibatch_size=250,
+        num_epochs=3,
+    )
+    config.env_runners(rollout_fragment_length=1000, batch_mode="truncate_episodes")
+    if name == "MARWIL":
+        config.training(vf_coeff=0.5, gamma=0.95, moving_average_sqd_adv_norm_update_rate=0.05)
+    return config, {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
+
+
+def _cql(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+    like_sac, network = _sac("new")
+    config = _offline("CQL", stack).training(
+        **{name: getattr(like_sac, name) for name in ("actor_lr", "critic_lr", "alpha_lr", "initial_alpha", "tau")},
+        lr=None, bc_iters=10_000, num_actions=4, min_q_weight=1.0, train_batch_size_per_learner=128,
+        num_steps_sampled_before_learning_starts=1000,
+    )  # fmt: skip
+    config.replay_buffer_config = like_sac.replay_buffer_config
+    config.env_runners(rollout_fragment_length=25)
+    return config.reporting(
+        min_sample_timesteps_per_iteration=1000, min_time_s_per_iteration=0
+    ), network
+
+
+def _offline(name: str, stack: str) -> Any:
+    from external_env.rllib import offline_algorithms
+
+    if stack != "new":
+        raise ConfigurationError(f"{name} has a recipe only for the new API stack.")
+    config = getattr(offline_algorithms, name).get_default_config()
+    config.offline_data(input_="sampler", dataset_num_iters_per_learner=1)
+    return config.evaluation(evaluation_interval=None)
+
+
 _RECIPES: dict[str, Callable[[str], tuple[AlgorithmConfig, dict[str, Any]]]] = {
     "pg": _pg,
     "dqn": _dqn,
@@ -222,4 +261,7 @@ _RECIPES: dict[str, Callable[[str], tuple[AlgorithmConfig, dict[str, Any]]]] = {
     "sac": _sac,
     "appo": functools.partial(_with_vtrace, APPOConfig),
     "impala": functools.partial(_with_vtrace, IMPALAConfig),
+    "bc": functools.partial(_cloning, "BC"),
+    "marwil": functools.partial(_cloning, "MARWIL"),
+    "cql": _cql,
 }

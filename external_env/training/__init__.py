@@ -42,8 +42,7 @@ def train(
     )
     named = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
     given, of_job = gather(file, (), named)
-    job = Job(**{"max_steps": MAX_STEPS, "record": steps} | of_job)
-    run, resumed, own = plan_training(given, folder, source)
+    run, resumed, own, job = plan_training(given, of_job | {"record": steps}, folder, source)
     try:
         return summary(run, own, execute(run, resumed, own, job))
     finally:

@@ -54,7 +54,11 @@ def config_for(settings: Settings, spaces: Spaces) -> Any:
     apply(config, settings.rllib)
     _give_policies(config, settings, spaces)
     named = {name: getattr(settings, name) for name in ("serving", "env", "seed")}
-    named |= {n: v for n in ("spaces", "env_config") if (v := getattr(settings, n)) is not None}
+    named |= {
+        n: v
+        for n in ("spaces", "env_config", "recording")
+        if (v := getattr(settings, n)) is not None
+    }
     return config.environment(_loading.NamedServing, env_config=named)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from external_env import _loading
 from external_env._core import space_format
 from external_env._core.spaces import Spaces
+from external_env._recording.reader import RecordingFiles
 from external_env.env import require_external_env, state_of
 from external_env.errors import ConfigurationError
 from external_env.training._settings import Settings
@@ -23,6 +24,8 @@ def spaces_of(settings: Settings) -> Spaces:
     """Builds the env if need be, but does not start its loop."""
     if settings.spaces is not None:
         return space_format.from_json(settings.spaces)
+    if settings.recording is not None:
+        return RecordingFiles.open(settings.recording).spaces
     with closing(require_external_env(build_env(settings))) as env:
         return state_of(env).spaces
 

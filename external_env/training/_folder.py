@@ -58,7 +58,10 @@ class Run:
         return f"with {self.logged_share:.0%} of the actions logged, not the policy's"
 
     def describe(self) -> str:
-        text = self.history[-1].describe() + (f" ({self.who_acted()})" if self.logged_share else "")
+        last = self.history[-1]
+        text = last.describe() + (f" ({self.who_acted()})" if self.logged_share else "")
+        if self.settings.recording is not None:
+            text = f"{last.steps:,} steps, from {last.episodes:,} recorded episodes"
         return text + (f", evaluation {self.evaluations[-1][1]:.4g}" if self.evaluations else "")
 
 

@@ -13,7 +13,7 @@ from external_env import _loading
 from external_env._environ import variables
 from external_env.errors import ConfigurationError
 from external_env.training._folder import Run, RunFolder
-from external_env.training._settings import SERVER, Job, Settings, gather, merge
+from external_env.training._settings import OFFLINE_ALGORITHMS, SERVER, Job, Settings, gather, merge
 
 if TYPE_CHECKING:
     from external_env.training._loop import Outcome
@@ -22,12 +22,33 @@ MAX_STEPS = 50_000
 
 
 def plan_training(
-    given: dict[str, Any], out: Path | None, resume: Path | None
-) -> tuple[Run, RunFolder | None, RunFolder]:
-    """Is ``plan`` for an env with a loop of its own."""
+    given: dict[str, Any], of_job: dict[str, Any], out: Path | None, resume: Path | None
+) -> tuple[Run, RunFolder | None, RunFolder, Job]:
+    """Is ``plan`` for an env with a loop of its own, or for a recording.
+
+    It also returns the job.
+    """
+    for name in given.keys() & {"recording", "init_from"}:
+        given[name] = str(Path(given[name]).absolute())
+    if given.get("algo") in OFFLINE_ALGORITHMS and not (
+        resume or given.get("masked") or "init_from" in given
+    ):
+        given.setdefault("normalize", True)  # A log is in the plant's own units.
     run, source, folder = plan(given, out, resume)
-    run.settings = with_fitting_env(run.settings, is_env_given="env" in given)
-    return run, source, folder
+    settings = run.settings = with_fitting_env(run.settings, is_env_given="env" in given)
+    max_steps = MAX_STEPS
+    if settings.recording is not None:
+        from external_env._recording.reader import RecordingFiles
+
+        max_steps = max(max_steps, RecordingFiles.open(settings.recording).count_steps()[0])
+        if source is None and not given.keys() & {"env", "serving"}:
+            run.settings = dataclasses.replace(settings, env=None)
+        if "stop_return" in of_job or (of_job.get("eval_every") and not run.settings.has_env):
+            raise ConfigurationError(
+                "A recording does not show the policy's return. Leave out --stop-return, and for "
+                "--eval-every name an env with --serving or --env."
+            )
+    return run, source, folder, Job(**{"max_steps": max_steps} | of_job)
 
 
 def with_fitting_env(settings: Settings, *, is_env_given: bool) -> Settings:

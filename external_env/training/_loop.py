@@ -321,7 +321,9 @@ class _TrainLoop:
         if progress.steps == self._run.history[-1].steps:
             return
         seconds = round(time.monotonic() - self._started, 2)
-        row = Row(progress.steps, progress.episodes, progress.mean_return, seconds)
+        # A recording's returns say nothing about the policy.
+        mean_return = None if self._run.settings.recording else progress.mean_return
+        row = Row(progress.steps, progress.episodes, mean_return, seconds)
         self._run.history.append(row)
         self._run.recent_returns = list(progress.recent_returns)
         if progress.agent_steps:

@@ -16,7 +16,8 @@ from external_env.errors import ConfigurationError
 FORMAT_VERSION = 1
 SERVER = "server"
 KEEP = 3
-ALGORITHMS = ("pg", "dqn", "ppo", "sac", "appo", "impala")
+ALGORITHMS = ("pg", "dqn", "ppo", "sac", "appo", "impala", "bc", "marwil", "cql")
+OFFLINE_ALGORITHMS = ALGORITHMS[-3:]
 _LARGEST_FILE = 2**20
 _MOST_VALUES = 100_000
 # RLlib's settings may stand under the names of the methods that set them.
@@ -50,6 +51,8 @@ class Settings:
     normalize: bool = False
     masked: bool = False
     init_from: str | None = None
+    recording: str | None = None
+    """If set, the run learns from this, and the env is only for evaluation."""
     policies: dict[str, Any] | None = None
     """For each policy, its agents, or a dict with its ``agents`` and its own settings."""
     rllib: dict[str, Any] = field(default_factory=dict)
@@ -59,11 +62,21 @@ class Settings:
         for name, known in ("algo", ALGORITHMS), ("stack", ("new", "old")):
             if (value := getattr(self, name)) not in known:
                 raise ConfigurationError(f"{name} is {value!r}. Choose from {', '.join(known)}.")
+        if self.algo in OFFLINE_ALGORITHMS and self.recording is None:
+            raise ConfigurationError(
+                f"{self.algo} learns from a recording. Name one with --recording."
+            )
         if min(self.runners, self.aggregators) < 0 or not 0 <= self.seed < 2**31:
             raise ConfigurationError("runners, aggregators and seed must be from 0 to 2**31 - 1.")
 
+    @property
+    def has_env(self) -> bool:
+        """Whether there is an env that the policy can be played in."""
+        return self.env is not None or self.serving not in (SERVER, Settings.serving)
+
     def describe(self) -> str:
         task = self.serving if self.env is None else f"{self.env} ({self.serving})"
+        task = f"the recording {Path(self.recording).name}" if self.recording else task
         return f"{self.algo.upper()} on {task}, {self.stack} API stack"
 
 

@@ -65,23 +65,26 @@ class _Actor:
         hooks = [
             m.register_forward_pre_hook(lambda m, _: called.append(m)) for m in self.owner.modules()
         ]
-        outputs = self.network(*self.example)[0]
+        self.network(*self.example)
         for hook in hooks:
             hook.remove()
-        names = {each: name for name, each in self.owner.named_parameters() if each.requires_grad}
-        met = [p for module in called for p in module.parameters(recurse=False) if p in names]
-        met = list(dict.fromkeys([*met, *names]))
-        gradients = torch.autograd.grad(outputs.sum(), met, allow_unused=True)
-        return {
-            names[p]: p for p, gradient in zip(met, gradients, strict=True) if gradient is not None
-        }
+        names = {each: name for name, each in self.owner.named_parameters()}
+        met = [p for module in called for p in module.parameters(recurse=False)]
+        return {names[p]: p for p in dict.fromkeys([*met, *names]) if self._depends_on(p)}
+
+    def _depends_on(self, weights: torch.Tensor) -> bool:
+        """NaN spreads to every output that is computed from it."""
+        kept, weights.data = weights.data, torch.full_like(weights, torch.nan)
+        is_used = bool(self.network(*self.example)[0].isnan().any())
+        weights.data = kept
+        return is_used
 
 
 class WarmStart:
     def __init__(self, path: str, spaces: Spaces) -> None:
         self._checkpoint, self._spaces = Checkpoint.read(path), spaces
         if (own := self._checkpoint.stored_spaces()) is not None:
-            require_fit(own, spaces)
+            require_fit(own, spaces, is_exact=True)
         self._runner = self._checkpoint.runner(env_without_loop(spaces), explore=False)
 
     def adopt(self, settings: Settings) -> Settings:

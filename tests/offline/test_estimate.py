@@ -22,7 +22,7 @@ from tests.games import Aim
 from tests.helpers import Script, creator
 from tests.offline.flips import STATE, prefers_one, record_coin_flips
 
-pytestmark = pytest.mark.filterwarnings("ignore:The overlap is too thin")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Do not trust")
 
 
 def numbers(estimates):
@@ -124,8 +124,8 @@ def test_a_training_run_reports_the_same_numbers(checkpoint, coin_flips):
     folder, algo = checkpoint(add_estimates(recipe("ppo").training(gamma=0.5), coin_flips))
     (reported,) = algo.evaluate_offline().values()
     estimates = estimate_value(coin_flips, folder, gamma=0.5)
-    for name, estimate in estimates.items():
-        assert reported[name] == pytest.approx(dataclasses.asdict(estimate), rel=1e-5)
+    for name in "is", "wis", "pdis", "wpdis":
+        assert reported[name] == pytest.approx(dataclasses.asdict(estimates[name]), rel=1e-5)
     assert reported["loss"] == pytest.approx(estimates.loss)
     assert abs(estimates["wis"].value - estimates.behavior_value) > 0.02
 

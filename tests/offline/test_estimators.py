@@ -15,11 +15,12 @@ NAMES = ["is", "wis", "pdis", "wpdis"]
 @pytest.mark.parametrize(("p", "value"), [(0.9, 1.8), (0.5, 1.0), (0.1, 0.2)])
 def test_the_two_step_case_that_rllib_gets_wrong(coin_flips, p, value):
     estimates = estimate_value(coin_flips, prefers_one(p))
-    assert list(estimates) == NAMES
+    assert list(estimates) == [*NAMES, "fqe", "dr"]
     for each in estimates.values():
         assert each["value"] == each.value == pytest.approx(value, rel=0.1)
         assert each.low < each.value < each.high < each.value + 0.15
-        assert each.ess == pytest.approx(2000 / (2 * p**2 + 2 * (1 - p) ** 2) ** 2, rel=0.1)
+    assert estimates["wis"].ess == pytest.approx(2000 / (2 * p**2 + 2 * (1 - p) ** 2) ** 2, rel=0.1)
+    assert estimates.verdict == {0.9: "better", 0.5: "cannot tell", 0.1: "worse"}[p]
     assert estimates.loss == pytest.approx(-np.log(p * (1 - p)) / 2, rel=0.05)
     assert (estimates.episodes, estimates.steps) == (2000, 4000)
 

@@ -145,7 +145,7 @@ def test_a_warm_start_acts_as_its_source_did(first_run, tmp_path, algo, stack):
 def test_a_resumed_run_meets_new_scenarios_and_needs_no_sigusr1(private_ray, tmp_path, monkeypatch):
     monkeypatch.delattr(signal, "SIGUSR1")
     firsts = []
-    for steps in 200, 400:
+    for steps in 400, 800:
         plants.FIRST_LEVELS.clear()
         assert train(serving=TANK, out=tmp_path, max_steps=steps)["steps"] == steps
         firsts.append(set(plants.FIRST_LEVELS))

@@ -93,7 +93,9 @@ class Exporter:
         model = policy.config["model"]
         if any(model.get(name) for name in ("lstm_use_prev_action", "lstm_use_prev_reward")):
             raise refusal("its model takes the previous action or reward")
-        if model.get("use_attention") or not isinstance(policy.observation_space, spaces.Box):
+        if model.get("use_attention") or not isinstance(
+            policy.observation_space, spaces.Box | spaces.MultiBinary
+        ):
             raise refusal("its model takes more than one flat observation")
         state = [np.array(each, np.float32)[None] for each in policy.get_initial_state()]
         return trace(

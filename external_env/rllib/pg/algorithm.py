@@ -5,18 +5,14 @@ from typing import Any
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
 from ray.rllib.policy.sample_batch import concat_samples
 from ray.rllib.utils.metrics import (
-    ENV_RUNNER_RESULTS,
-    LEARNER_RESULTS,
     NUM_AGENT_STEPS_SAMPLED,
     NUM_ENV_STEPS_SAMPLED,
-    NUM_ENV_STEPS_SAMPLED_LIFETIME,
 )
 
 from external_env.errors import ConfigurationError
-from external_env.rllib import _compat
+from external_env.rllib._training_step import sample_episodes, update_on_episodes
 from external_env.rllib.pg.learner import PGCatalog, PGTorchLearner, PGTorchRLModule
 
 
@@ -81,28 +77,8 @@ class PG(Algorithm):
     def training_step(self) -> dict[str, Any] | None:
         if not self.config.enable_env_runner_and_connector_v2:
             return self._train_policy()
-        self._train_module()
+        update_on_episodes(self, sample_episodes(self))
         return None
-
-    def _train_module(self) -> None:
-        episodes, sampling_results = synchronous_parallel_sample(
-            worker_set=self.env_runner_group,
-            max_env_steps=self.config.total_train_batch_size,
-            sample_timeout_s=self.config.sample_timeout_s,
-            _uses_new_env_runners=True,
-            _return_metrics=True,
-        )
-        if not episodes:
-            return
-        _compat.merge_metrics(self.metrics, sampling_results, ENV_RUNNER_RESULTS)
-        lifetime = self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME))
-        learner_results = self.learner_group.update(
-            episodes=episodes, timesteps={NUM_ENV_STEPS_SAMPLED_LIFETIME: lifetime}
-        )
-        _compat.merge_metrics(self.metrics, learner_results, LEARNER_RESULTS)
-        self.env_runner_group.sync_weights(
-            from_worker_or_learner_group=self.learner_group, inference_only=True
-        )
 
     def _train_policy(self) -> dict[str, Any]:
         from ray.rllib.execution.train_ops import train_one_step

@@ -1,0 +1,6 @@
+serving: junction:Junction
+algo: ppo
+normalize: true
+max_steps: 12000
+gamma: 0.9
+lr: 2e-3

@@ -1,0 +1,146 @@
+"""An estimate is right, or it says that it cannot be trusted."""
+
+import json
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from gymnasium.spaces import Box, Discrete, Tuple
+from scipy import stats
+
+from external_env import ExternalEnvWarning
+from external_env.offline import estimate_value, record_only
+from external_env.offline._estimators import Totals
+from external_env.rllib import recipe
+from external_env.rllib._checkpoints import Checkpoint
+from tests.helpers import Script, collector_of, passive_env, play, set_clock
+from tests.offline.calibration import PROBLEMS
+from tests.offline.flips import STATE, prefers_one
+
+
+def record_bandit(folder, choose, pay, space=None, episodes=1000):
+    """``choose(state, rng)`` returns an action and its log-probability."""
+    rng = np.random.default_rng(0)
+
+    def script(env):
+        for state in rng.random((episodes, 1)):
+            action, logp = choose(state[0], rng)
+            env.log_action(episode := env.start_episode(), state, action, action_logp=logp)
+            env.log_returns(episode, pay(state[0], action))
+            env.end_episode(episode, state)
+
+    record_only(Script(script, space or Discrete(2), STATE, record_to=folder))
+    return folder
+
+
+def reckless(observation):
+    return int(observation[0] < 0.3)
+
+
+@pytest.mark.parametrize("logp", [0.0, None])
+def test_a_log_that_does_not_cover_the_candidate_says_by_how_much(tmp_path, logp):
+    record_bandit(tmp_path, lambda *_: (0, logp), lambda _, action: -1000 if action else -1)
+    with pytest.warns(ExternalEnvWarning, match="does not cover the policy"):
+        estimates = estimate_value(tmp_path, reckless)
+    assert estimates.coverage == pytest.approx(0.7, abs=0.04)
+    assert (estimates.verdict, estimates.doubts.keys()) == ("cannot tell", set(estimates))
+
+
+@pytest.mark.slow
+def test_doubts_appear_in_the_text_the_json_and_the_exit_status(run, tmp_path):
+    record_bandit(tmp_path / "steps", lambda *_: (0, 0.0), lambda *_: -1)
+    (tmp_path / "rule.py").write_text("def act(observation): return int(observation[0] < 0.3)")
+    text = run("estimate", "rule:act", "steps", "--require-better", "--plot", "value.png")
+    assert (text.returncode, "Verdict: cannot tell" in text.stdout) == (1, True)
+    printed = json.loads(run("estimate", "rule:act", "steps", "--json").stdout)
+    assert (printed["verdict"], len(printed["doubts"])) == ("cannot tell", 6)
+
+
+def test_fitted_q_evaluation_needs_no_probabilities(tmp_path):
+    record_bandit(
+        tmp_path, lambda _, rng: (rng.integers(2), None), lambda s, a: a * (0.5 - s), episodes=3000
+    )
+    estimates = estimate_value(tmp_path, reckless)
+    assert list(estimates) == ["fqe"]
+    assert (estimates["fqe"].value, estimates.verdict) == (pytest.approx(0.105, abs=0.01), "better")
+
+
+def test_the_mass_that_a_policy_would_clip_is_not_passed_over(tmp_path):
+    def uniform(_, rng):
+        return rng.uniform(-1, 1, 1), np.log(0.5)
+
+    record_bandit(tmp_path, uniform, lambda _, action: action[0] ** 2, Box(-1, 1, (1,)))
+    with pytest.warns(ExternalEnvWarning, match="would clip"):
+        estimates = estimate_value(tmp_path, lambda _, actions: stats.norm.logpdf(actions[:, 0]))
+    assert {"is", "wis", "pdis", "wpdis", "dr"} <= estimates.doubts.keys()
+
+
+@pytest.mark.filterwarnings("ignore::external_env.ExternalEnvWarning")
+def test_a_policy_with_mixed_actions_gives_its_own_recording_weights_of_one(
+    checkpoint, api_stack, tmp_path
+):
+    space = Tuple([Discrete(2), Box(-1, 1, (1,))])
+    folder, _ = checkpoint(recipe("pg", stack=api_stack), space)
+    env = Script(
+        lambda env: [play(env, [1, 2]) for _ in range(30)],
+        space,
+        STATE,
+        record_to=tmp_path / "steps",
+    )
+    runner = Checkpoint.read(folder).runner(env, explore=True)
+    runner.sample()
+    runner.stop()
+    assert estimate_value(tmp_path / "steps", folder)["is"].value == pytest.approx(3, rel=1e-4)
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+def test_open_episodes_are_left_out_and_recorded_alike_whenever_steps_are_written(
+    tmp_path, flushes
+):
+    env, now = passive_env(Discrete(2), record_to=tmp_path, episode_timeout_s=10), [0]
+    set_clock(env, lambda: now[0])
+    for episode in range(200):
+        env.start_episode(episode)
+        for t in range(10 if episode < 100 else 3):
+            env.log_action(episode, [t], 1, action_logp=0.0)
+            env.log_returns(episode, 1)
+        if episode < 100:
+            env.end_episode(episode, [10])
+        if flushes:
+            collector_of(env).flush_recorder()
+        now[0] += 11 * (episode == 150)
+    env.close()
+    steps = pd.read_parquet(tmp_path)
+    assert (len(steps), steps["abandoned"].sum(), steps["truncateds"].sum()) == (1200, 100, 100)
+    assert (steps["time"].max() - pd.Timestamp.now("UTC")).total_seconds() == pytest.approx(
+        0, abs=600
+    )
+    assert len(list(tmp_path.iterdir())) <= 30
+    estimates = estimate_value(tmp_path, lambda _: 1)
+    assert (estimates["wis"].value, estimates.episodes_left_out) == (pytest.approx(10), 100)
+
+
+def test_memory_does_not_follow_an_episodes_length():
+    totals, steps = Totals(1.0), np.zeros(86_400)
+    tracemalloc.start()
+    totals.add(["day"], [steps + 1], [steps], [steps])
+    values = [each.value for each in totals.estimates().values()]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (values, peak < 30e6) == (pytest.approx([86_400] * 4), True)
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_good_overlap_is_trusted_and_a_trusted_estimate_is_near_the_truth(name):
+    problem = PROBLEMS[name]
+    estimates, truth = problem.estimates(0), problem.truth()
+    assert bool(estimates.doubts) == (problem.overlap != "good")
+    for each in map(estimates.get, estimates.keys() - estimates.doubts.keys()):
+        assert abs(each.value - truth) < each.high - each.low
+
+
+def test_a_random_policy_can_be_estimated(coin_flips):
+    assert estimate_value(coin_flips, "random")["is"].value == pytest.approx(
+        estimate_value(coin_flips, prefers_one(0.5))["is"].value
+    )

@@ -1,0 +1,206 @@
+"""A log as people really save it gives the same recording as a clean one, or a clear message."""
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+from gymnasium.spaces import Box
+from ray.rllib.algorithms.ppo import PPOConfig
+
+from external_env import ConfigurationError, Policy
+from external_env.offline import Recording, evaluate, import_logs
+from external_env.offline._import import steps, tables
+from external_env.training import train
+from tests.training import plants
+
+CLEAN = """time,room,inside,mode,comfort,failed
+2026-03-01 08:00,a,19.5,HIGH,-0.5,0
+2026-03-01 08:00,b,21.25,OFF,-1.25,0
+2026-03-13 09:00,a,20.5,OFF,-0.5,0
+2026-03-13 09:00,b,1020.5,HIGH,-9,1
+"""
+COLUMNS = {
+    "obs": "Inside",
+    "action": "MODE",
+    "reward": "comfort",
+    "episode": "room",
+    "time": "time",
+}
+
+
+def imported(tmp_path, text, **options):
+    number = len(list(tmp_path.iterdir()))
+    file, out = tmp_path / f"{number}.csv", tmp_path / f"out {number}"
+    file.write_bytes(text if isinstance(text, bytes) else text.encode())
+    import_logs(file, out, **COLUMNS | {"terminated": "failed"} | options)
+    return pd.read_parquet(out)
+
+
+def test_rows_become_steps_of_their_own_episodes(tmp_path):
+    table = imported(tmp_path, CLEAN)
+    assert np.vstack(table["obs"]).ravel().tolist() == [19.5, 20.5, 21.25, 1020.5]
+    assert np.vstack(table["new_obs"]).ravel().tolist() == [20.5, 20.5, 1020.5, 1020.5]
+    assert (table["actions"].tolist(), table["t"].tolist()) == ([0, 1, 1, 0], [0, 1, 0, 1])
+    assert (table["truncateds"].tolist(), table["terminateds"].tolist()) == (
+        [0, 1, 0, 0],
+        [0, 0, 0, 1],
+    )
+    assert table["time"][1] == pd.Timestamp("2026-03-13 09:00", tz="UTC")
+
+
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+HEADER, *ROWS = CLEAN.splitlines(keepends=True)
+VARIANTS = {
+    "decimal commas": GERMAN.replace("1020", "1.020"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "mark and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "title and empty rows": f"Heating, March\n\n{HEADER}{ROWS[0]},,,,,\n\n{''.join(ROWS[1:])}",
+    "letter case and spaces": CLEAN.replace("inside", " INSIDE ")
+    .replace("OFF", "off ")
+    .replace(",0\n", ",FALSE\n"),
+    "thousands": CLEAN.replace("1020.5", '"1,020.5"'),
+    "newest first": HEADER + "".join(reversed(ROWS)),
+    "dotted dates": GERMAN.replace("2026-03-01", "01.03.2026").replace("2026-03-13", "13.03.2026"),
+    "month first": CLEAN.replace("2026-03-01", "3/1/2026").replace("2026-03-13", "3/13/2026"),
+    "short years": CLEAN.replace("2026-03-01", "01/03/26").replace("2026-03-13", "13/03/26"),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_file_as_people_save_it_gives_the_same_recording(tmp_path, name):
+    pd.testing.assert_frame_equal(imported(tmp_path, VARIANTS[name]), imported(tmp_path, CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("21.25", "#N/A"), r"line 3, column 'Inside': the cell holds '#N/A'"),
+        (CLEAN.replace("21.25", "nan"), "line 3, column 'Inside'"),
+        (CLEAN.replace("-1.25", ""), "line 3, column 'comfort': the cell is empty"),
+        (CLEAN.replace("OFF,-1", "#REF!,-1"), "line 3, column 'MODE'"),
+        (CLEAN.replace("inside", "insde"), "no column 'Inside'. Did you mean 'insde'"),
+        (CLEAN.replace("21.25", "21,25"), "line 3, has 7 cells"),
+        (
+            CLEAN.replace("2026-03-01", "01/03/2026").replace("2026-03-13", "02/03/2026"),
+            "--time-format",
+        ),
+        ("time;room;inside;mode;comfort;failed\n1;a;1,020;OFF;1;0\n", "--decimal"),
+        (CLEAN.replace("room", "röm").encode("cp1252"), "--encoding"),
+        (HEADER, "no row"),
+    ],
+)
+def test_a_bad_or_ambiguous_file_is_explained_and_nothing_is_written(tmp_path, text, message):
+    with pytest.raises(ConfigurationError, match=message):
+        imported(tmp_path, text)
+    assert [each.name for each in tmp_path.iterdir()] == ["0.csv"]
+
+
+def test_a_long_parquet_log_without_episodes_is_cut_across_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "_ROWS_IN_A_FILE", 7)
+    monkeypatch.setattr(tables, "ROWS_AT_ONCE", 5)
+    numbers = np.arange(50.0)
+    log = {"x": [[n, -n] for n in numbers], "a": numbers / 7, "r": numbers, "p": 0.5}
+    pd.DataFrame(log).to_parquet(tmp_path / "log.parquet")
+    result = import_logs(
+        tmp_path / "log.parquet",
+        tmp_path / "out",
+        obs="x",
+        action="a",
+        reward="r",
+        prob="p",
+        episode_steps=20,
+    )
+    table = pd.read_parquet(tmp_path / "out")
+    assert (result.episodes, result.action_space) == (3, Box(0, 7, (1,)))
+    assert table["t"].tolist() == [n % 20 for n in range(50)]
+    assert np.vstack(table["new_obs"])[:, 0].tolist() == [*range(1, 50), 49]
+    assert np.flatnonzero(table["truncateds"]).tolist() == [19, 39, 49]
+    assert set(table["action_logp"]) == {np.log(0.5)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["json", "episodes", "columns"])
+@pytest.mark.extended("columns")
+def test_rllibs_own_logs_are_imported_on_the_envs_scale(build_algo, tmp_path, kind):
+    is_new = kind != "json"
+    config = PPOConfig().api_stack(
+        enable_rl_module_and_learner=is_new, enable_env_runner_and_connector_v2=is_new
+    )
+    config.environment("Pendulum-v1").env_runners(num_env_runners=0, batch_mode="complete_episodes")
+    config.offline_data(output=str(tmp_path / "logs"), output_write_episodes=kind == "episodes")
+    if is_new:
+        config.offline_data(output_max_rows_per_file=1 if kind == "episodes" else 200)
+    build_algo(config.training(train_batch_size=200)).env_runner.sample()
+    env = gym.make("Pendulum-v1")
+    import_logs(
+        tmp_path / "logs", tmp_path / "out", spaces=(env.action_space, env.observation_space)
+    )
+    recorded = list(Recording(tmp_path / "out"))
+    assert len(recorded) == 200
+    for step in recorded:  # The reward is a known function of the state and the torque.
+        cosine, sine, speed = step["obs"]
+        cost = np.arctan2(sine, cosine) ** 2 + 0.1 * speed**2 + 0.001 * step["actions"][0] ** 2
+        assert step["rewards"] == pytest.approx(-cost, abs=1e-4)
+
+
+def late_thermostat(observation):
+    return int(observation[0] < 58.5)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_from_a_csv_through_a_clone_to_a_policy_that_beats_the_rule(
+    private_ray, tmp_path, learning_seed
+):
+    rng, rows = np.random.default_rng(learning_seed), []
+    for day in range(300):
+        level = 60 + rng.uniform(-3, 3)
+        for _ in range(10):
+            before, is_on = level, late_thermostat([level])
+            level += is_on - 0.5
+            rows.append((day, before, ["OFF", "ON"][is_on], -abs(level - 60)))
+    pd.DataFrame(rows, columns=["day", "level", "heater", "reward"]).to_csv(tmp_path / "log.csv")
+    import_logs(
+        tmp_path / "log.csv",
+        tmp_path / "steps",
+        obs="level",
+        action="heater",
+        reward="reward",
+        episode="day",
+    )
+    cloned = train(
+        algo="bc",
+        recording=tmp_path / "steps",
+        out=tmp_path / "clone",
+        max_steps=10_000,
+        seed=learning_seed,
+    )
+    assert cloned["mean_return"] is None
+    settings = {"serving": "tests.training.plants:Tank", "algo": "ppo", "seed": learning_seed}
+    train(init_from=tmp_path / "clone", out=tmp_path / "tuned", max_steps=12_000, **settings)
+    rule, clone, tuned = (
+        evaluate(p, plants.Tank, range(50))
+        for p in (late_thermostat, tmp_path / "clone", tmp_path / "tuned")
+    )
+    print(rule.mean_return.mean, clone.mean_return.mean, tuned.mean_return.mean)
+    assert clone.mean_return.mean == pytest.approx(rule.mean_return.mean, rel=0.1)
+    assert tuned.minus(rule).low > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["bc", "marwil", "cql"])
+def test_an_offline_algorithm_learns_on_the_envs_scale_and_is_exported(private_ray, tmp_path, algo):
+    levels = np.random.default_rng(0).choice([1000, 1010], 2000)
+    log = {"level": levels, "valve": np.where(levels > 1005, 0.6, 0.2), "reward": 0}
+    pd.DataFrame(log).to_csv(tmp_path / "log.csv")
+    options = {"obs": "level", "action": "valve", "reward": "reward", "episode_steps": 20}
+    import_logs(
+        tmp_path / "log.csv",
+        tmp_path / "steps",
+        spaces=(Box(0, 2, (1,)), Box(0, 2000, (1,))),
+        **options,
+    )
+    train(algo=algo, recording=tmp_path / "steps", out=tmp_path / "run", max_steps=8000)
+    Policy.load(tmp_path / "run").export(tmp_path / "policy.onnx")
+    policy = Policy.load(tmp_path / "policy.onnx")
+    assert [policy.act([level])[0] for level in (1000, 1010)] == pytest.approx([0.2, 0.6], abs=0.1)

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := -n 2 --dist worksteal
 
-.PHONY: train test test-all test-quick test-thorough fuzz faults kit-power calibration coverage mutants lint gate install
+.PHONY: train test test-all test-quick test-thorough fuzz faults kit-power calibration coverage mutants docs wheels lint gate gate-power install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -43,6 +43,15 @@ mutants: $(READY)
 	rm -rf mutants
 	$(BIN)/mutmut run
 	$(BIN)/mutmut results
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict --site-dir build/manual
+
+wheels: $(READY)
+	.ci/wheels $(BIN)
+
+gate-power: $(READY)
+	$(BIN)/python -m tests.gate.power $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

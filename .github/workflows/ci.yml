@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -20,6 +20,6 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: make lint
-      - run: make coverage
+      - run: make coverage docs wheels
       - run: make test-all
       - run: make gate

@@ -20,6 +20,12 @@ Value = Any
 Path = tuple[Hashable, ...]
 
 
+_FOR_LISTS = (
+    " For a list of varying length, pad it into a Box with a row for each possible item, and add a "
+    "MultiBinary that says which rows are real."
+)
+
+
 class ValidationError(Exception):
     """A value does not fit its space. The message starts with the path to the bad part."""
 
@@ -143,6 +149,8 @@ class Layout:
             raise ConfigurationError(
                 f"The space of {self.label(path)} is {brief(space)}. Use gymnasium's Discrete, "
                 "Box, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
+                + _FOR_LISTS
+                * (type(space).__name__ in ("Repeated", "Sequence"))
             )
         dtype, shape = np.dtype(space.dtype), tuple(space.shape or ())
         low, high = (np.broadcast_to(np.asarray(bound, dtype), shape) for bound in bounds)

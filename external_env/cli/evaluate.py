@@ -68,7 +68,7 @@ def evaluate(
         raise ConfigurationError(f"--reset-options is no JSON object: {error}") from error
     paths = [path for path in (checkpoint, against) if path is not None]
     with redirect_stdout(sys.stderr), ExitStack() as stack:
-        own_config = None if env_config is None else _loading.parse_env_config(env_config)
+        own_config: Any = None if env_config is None else _loading.parse_env_config(env_config)
         if env is None and serving is None:
             serving, env, own_config = _env_of_run(paths, own_config)
         _console.quiet_libraries()
@@ -149,7 +149,9 @@ def _draw(file: Path, title: str, names: list[str], results: list[Any]) -> None:
         left.set_title(title, parse_math=False)
         left.set(ylabel="return, with its mean and 95% interval", xlim=(-0.5, len(names) - 0.2))
         if len(results) > 1:
-            _column(right, 0, np.subtract(*returns), results[0].minus(results[1]), "C2")
+            _column(
+                right, 0, np.subtract(returns[0], returns[1]), results[0].minus(results[1]), "C2"
+            )
             right.axhline(0, color="grey", linestyle="--")
             right.set(title="Paired difference", xticks=[], xlim=(-0.5, 0.8))
             right.set_ylabel("first policy's return minus the second's")

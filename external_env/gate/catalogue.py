@@ -69,7 +69,9 @@ def _fingerprints(target: str) -> Iterator[Check]:
 def _updates(stack: str) -> Iterator[Check]:
     if stack == "tf2":  # These checks read torch's tensors.
         return
-    variants = dict.fromkeys(("pg", "ppo", "sac", "appo", "impala"), ("discrete", "continuous"))
+    variants: dict[str, tuple[str, ...]] = dict.fromkeys(
+        ("pg", "ppo", "sac", "appo", "impala"), ("discrete", "continuous")
+    )
     variants |= {"sac": ("continuous",), "dqn": ("double", "simple", "distributional")}
     compared: dict[str, Any] = {"alters_training": True, "tolerance": _UPDATE_TOLERANCE}
     for algo, own in variants.items():

@@ -176,7 +176,9 @@ def _packages(report: Report) -> _Rows:
     for option, value in itertools.pairwise(report.options):
         if option == "--candidate-with" and not Path(value).exists():
             names.append(canonicalize_name(re.split(r"[^\w.-]", value)[0]))
-    old, new = ({canonicalize_name(name): v for name, v in side.items()} for side in (old, new))
+    old, new = (
+        {str(canonicalize_name(name)): v for name, v in side.items()} for side in (old, new)
+    )
     rows = [(name, old.get(name, "none"), new.get(name, "none")) for name in dict.fromkeys(names)]
     return [("Package", "Baseline", "Candidate"), *rows]
 

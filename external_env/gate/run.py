@@ -93,9 +93,9 @@ def _refuse_mistakes(request: Request, sources: list[sides.Source]) -> None:
         is_for_tests = request.test_paths and pattern.startswith((PYTEST, "*"))
         if not (is_for_tests or dataclasses.replace(request.selection, only=(pattern,)).checks()):
             raise GateError(f"--only {pattern!r} names no check of this run. Try 'contract/*'.")
-    for path in request.selection.experiment, request.selection.checkpoint:
-        if path and not Path(path).exists():
-            raise GateError(f"There is nothing at {path}.")
+    for own in request.selection.experiment, request.selection.checkpoint:
+        if own and not Path(own).exists():
+            raise GateError(f"There is nothing at {own}.")
     if request.candidate_changes and not isinstance(sources[1], Version):
         raise GateError(
             "--candidate-with changes an environment that the gate builds. Give --candidate as a "

@@ -143,7 +143,9 @@ class PolicyClient:
             policy here.
         update_interval: With local inference, the most seconds between two fetches of the weights.
             They are also fetched as soon as the server is seen to be ``max_policy_lag`` ahead.
-        token: The server's.
+        session: RLlib's client took a ``requests.Session``. This one keeps its own connections
+            open, and does not use it. Pass credentials as ``token`` and ``tls``.
+        token: The token that the server was started with.
         tls: For an ``https`` address whose certificate the system does not trust.
         retry_timeout_s: How long the server may show no sign of life before a waiting call raises
             ``ServerUnreachable``. A server that is only busy is waited for.
@@ -160,6 +162,7 @@ class PolicyClient:
         address: str,
         inference_mode: str = "remote",
         update_interval: float | None = 10.0,
+        session: object = None,
         *,
         token: str | None = None,
         tls: ssl.SSLContext | None = None,

@@ -11,21 +11,22 @@ from typing import Any
 
 import numpy as np
 import tree
+from scipy.stats import qmc
 
 from external_env._core.layout import Batch, Layout, join
 from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._inference.actor import POLICY_LOGP
-from external_env._inference.random_actions import action_mask, random_value
+from external_env._inference.random_actions import action_mask
 from external_env._recording.reader import RecordedEpisode
 from external_env.errors import ConfigurationError
 from external_env.multi_agent import env_without_loop
 from external_env.policy._policy import Policy, as_policy, portable, reseed, source_of, step
-from external_env.policy._sources import Chance, Networks
+from external_env.policy._sources import Chance, Networks, Rule
 
 _MOST_ACTIONS = 64
 # A continuous distribution stands as so many draws, or if it cannot be drawn from, weighted
 # guesses.
-_DRAWS, _GUESSES = 4, 48
+_DRAWS, _GUESSES = 4, 32
 
 
 def readable(policy: Any) -> Any:
@@ -55,10 +56,14 @@ def every_action(layout: Layout) -> Batch | None:
     ]
     if math.prod(each.stop - each.start for each in ranges) > _MOST_ACTIONS:
         return None
-    rows = np.array(list(itertools.product(*ranges)))
+    return _leaves(layout, np.array(list(itertools.product(*ranges))))
+
+
+def _leaves(layout: Layout, rows: np.ndarray) -> Batch:
     parts = np.split(rows, np.cumsum([leaf.size for leaf in layout.leaves])[:-1], axis=1)
     return [
-        p.reshape(-1, *f.shape).astype(f.dtype) for p, f in zip(parts, layout.leaves, strict=True)
+        (p if f.is_continuous else np.floor(p)).reshape(-1, *f.shape).astype(f.dtype)
+        for p, f in zip(parts, layout.leaves, strict=True)
     ]
 
 
@@ -92,29 +97,43 @@ class Candidate:
     def choices(self, episodes: Sequence[RecordedEpisode]) -> list[tuple[Batch, np.ndarray]]:
         """Returns actions that the policy may take in each step, each with its probability."""
         layout, count = self._layouts.action, sum(len(each.rewards) for each in episodes)
-        listed, rng = every_action(layout), np.random.default_rng(0)
-        if listed is not None:
-            options = [[leaf[[i] * count] for leaf in listed] for i in range(len(listed[0]))]
-        elif _gives_logps(self._given):
-            options = [
-                [
-                    np.array([random_value(leaf, rng) for _ in range(997)])[
-                        rng.integers(997, size=count)
-                    ]
-                    for leaf in layout.leaves
-                ]
-                for _ in range(_GUESSES)
-            ]
-        else:
+        listed = every_action(layout)
+        if listed is None and _gives_logps(self._given):
+            return self._weighted_guesses(episodes, count)
+        if listed is None or (self._score == self._by_policy and self._is_rule):
             reseed(self._policy, 0)
-            draws = _DRAWS if isinstance(source_of(self._policy), Networks | Chance) else 1
+            is_fixed = isinstance(source_of(self._policy), Rule)
+            draws = 1 if is_fixed else _DRAWS
             return [(self._drawn(episodes), np.full(count, 1 / draws)) for _ in range(draws)]
-        if listed is not None and self._score == self._by_policy and self._is_rule:
-            return [(self._drawn(episodes), np.ones(count))]
-        weights = np.exp(
-            [np.concatenate(self.logps(_with(episodes, layout, each))) for each in options]
-        )
-        return list(zip(options, weights / np.maximum(weights.sum(axis=0), 1e-300), strict=True))
+        options = [[leaf[[i] * count] for leaf in listed] for i in range(len(listed[0]))]
+        return [(each, self._probabilities(episodes, each)) for each in options]
+
+    def _probabilities(self, episodes: Sequence[RecordedEpisode], actions: Batch) -> np.ndarray:
+        return np.exp(np.concatenate(self.logps(_with(episodes, self._layouts.action, actions))))
+
+    def _weighted_guesses(
+        self, episodes: Sequence[RecordedEpisode], count: int
+    ) -> list[tuple[Batch, np.ndarray]]:
+        """Spreads actions evenly around the recorded ones. Mass beyond them stays missing."""
+        layout = self._layouts.action
+        taken = join([layout.split(each.actions) for each in episodes])
+        lows, widths = [], []
+        for leaf, rows in zip(layout.leaves, taken, strict=True):
+            reach = 5 * rows.std(axis=0) + 1e-6
+            lows.append(np.ravel(rows.mean(axis=0) - reach if leaf.is_continuous else leaf.low))
+            widths.append(np.ravel(2 * reach if leaf.is_continuous else leaf.high + 1.0 - leaf.low))
+        low, width = np.concatenate(lows), np.concatenate(widths)
+        shifts, choices = np.random.default_rng(0).random((count, len(low))), []
+        for point in qmc.Halton(len(low), scramble=False).random(_GUESSES):
+            actions = _leaves(layout, low + width * ((point + shifts) % 1))
+            clipped = [
+                np.clip(a, f.low, f.high) for a, f in zip(actions, layout.leaves, strict=True)
+            ]
+            choices.append((clipped, self._probabilities(episodes, actions)))
+        totals = np.sum([weights for _, weights in choices], axis=0)
+        mass = totals.mean() * width.prod() / _GUESSES
+        scale = (1 if mass > 0.98 else mass) / np.maximum(totals, 1e-300)
+        return [(actions, weights * scale) for actions, weights in choices]
 
     @property
     def _is_rule(self) -> bool:

@@ -6,6 +6,7 @@ value with k steps to go, is fitted to the reward plus the policy's Q_(k-1) in t
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -113,7 +114,7 @@ class _Model:
         self._data, self._gamma = data, gamma
         features = _features(data, size, np.random.default_rng(seed))
         self.taken = features(data.actions)
-        self.expected = sum(p[:, None] * features(actions) for actions, p in data.choices)
+        self.expected: Any = sum(p[:, None] * features(actions) for actions, p in data.choices)
         following = np.roll(self.expected, -1, axis=0) * ~data.is_terminal[:, None]
         self._sums = []
         for group in range(_GROUPS):
@@ -230,7 +231,7 @@ def _coverage(data: _Data) -> float:
             ((a - usual < low - slack) | (a - usual > high + slack)).any(axis=1)
             for a, _ in data.choices
         ]
-    return float(
-        1
-        - sum(p @ missed for (_, p), missed in zip(data.choices, misses, strict=True)) / len(usual)
+    pairs = zip(data.choices, misses, strict=True)
+    return min(
+        1.0, float(np.mean([np.mean(p * ~missed) for (_, p), missed in pairs]) * len(misses))
     )

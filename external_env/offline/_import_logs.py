@@ -82,7 +82,7 @@ def import_logs(
         ConfigurationError: A file or a cell cannot be read. The message names its line and column.
 
     Example:
-        >>> import_logs("heating.csv", "steps", obs="inside,outside", action="mode", reward="comfort")
+        >>> import_logs("log.csv", "steps", obs="inside,outside", action="mode", reward="comfort")
     """
     from external_env.offline._import import rllib_logs, steps
     from external_env.offline._import.columns import Columns, TableReader

@@ -128,7 +128,10 @@ def _verdict(estimates: Estimates, totals: Totals) -> tuple[str, str]:
     best, recorded, count = estimates[name], estimates.behavior_value, estimates.episodes
     recorded_margin = 1.96 * math.sqrt(max(0.0, totals.moments[2] / count - recorded**2) / count)
     gain, margin = best.value - recorded, math.hypot(best.high - best.value, recorded_margin)
-    figures = f"By {name}, its return differs from the recorded {recorded:.4g} by {gain:+.4g}, give or take {margin:.2g}."
+    figures = (
+        f"By {name}, its return differs from the recorded {recorded:.4g} by {gain:+.4g}, give or "
+        f"take {margin:.2g}."
+    )
     if abs(gain) <= margin + 1e-9 * abs(recorded):
         return "cannot tell", f"{figures} That may be chance."
     return "better" if gain > 0 else "worse", figures

@@ -232,8 +232,10 @@ def _traced(graph: _Graph, network: Onnx, arguments: list[str]) -> list[str]:
             for a, b in zip(outputs, results, strict=True)
         ),
     ]
-    described = ([_described(name, np.float32, None) for name in each] for each in (rows, results))
-    body = helper.make_graph(nodes, "one row", *described)
+    given, returned = (
+        [_described(name, np.float32, None) for name in each] for each in (rows, results)
+    )
+    body = helper.make_graph(nodes, "one row", given, returned)
     graph.nodes.append(
         helper.make_node("Scan", arguments, stacked, body=body, num_scan_inputs=len(rows))
     )

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -64,7 +64,10 @@ class Progress:
         self.logged_steps += versions.count(NO_VERSION)
         for t, info in fragment.infos.items():
             for key, value in info.items() if t >= fragment.start else ():
-                if isinstance(value, int | float | np.number | np.bool_) and abs(value) < 1e300:
+                if (
+                    isinstance(value, int | float | np.number | np.bool_)
+                    and abs(cast(float, value)) < 1e300
+                ):
                     self._add_info(str(key), float(value), 1)
 
     def _add_info(self, key: str, total: float, count: float) -> None:

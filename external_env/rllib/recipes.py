@@ -232,11 +232,10 @@ def _cloning(name: str, stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
 
 def _cql(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
     like_sac, network = _sac("new")
-    config = _offline("CQL", stack).training(
-        **{name: getattr(like_sac, name) for name in ("actor_lr", "critic_lr", "alpha_lr", "initial_alpha", "tau")},
-        lr=None, bc_iters=10_000, num_actions=4, min_q_weight=1.0, train_batch_size_per_learner=128,
-        num_steps_sampled_before_learning_starts=1000,
-    )  # fmt: skip
+    shared = "actor_lr", "critic_lr", "alpha_lr", "initial_alpha", "tau"
+    config = _offline("CQL", stack).training(**{name: getattr(like_sac, name) for name in shared})
+    config.training(lr=None, bc_iters=10_000, num_actions=4, min_q_weight=1.0)
+    config.training(train_batch_size_per_learner=128, num_steps_sampled_before_learning_starts=1000)
     config.replay_buffer_config = like_sac.replay_buffer_config
     config.env_runners(rollout_fragment_length=25)
     return config.reporting(

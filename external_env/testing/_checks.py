@@ -274,5 +274,7 @@ def _require_arguments(factory: object, stacks: Sequence[str], timeout_s: float)
 
 
 def _require_steps(steps: Any) -> None:
-    if steps is not None and not (isinstance(steps, numbers.Integral) and 0 < steps <= _MOST_STEPS):
+    if steps is not None and not (
+        isinstance(steps, numbers.Integral) and 0 < int(steps) <= _MOST_STEPS
+    ):
         raise ConfigurationError(f"steps is {steps!r}. Pass a number from 1 to {_MOST_STEPS:,}.")

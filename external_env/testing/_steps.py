@@ -81,7 +81,7 @@ class Steps:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def calls(self, row: int, before: int = 0) -> list[Entry]:
+    def calls(self, row: int | np.integer[Any], before: int = 0) -> list[Entry]:
         """Returns the calls of a step, and of some steps before it in its trajectory."""
         rows = range(int(row) - min(before, int(self.t[row])), int(row) + 1)
         return [entry for each in rows for entry in self.steps[each].entries]

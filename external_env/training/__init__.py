@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from external_env.training._launch import MAX_STEPS, execute, plan_training, summary
-from external_env.training._settings import Job, gather
+from external_env.training._launch import execute, plan_training, summary
+from external_env.training._settings import gather
 
 __all__ = ["train"]
 

@@ -48,7 +48,7 @@ def plan_training(
                 "A recording does not show the policy's return. Leave out --stop-return, and for "
                 "--eval-every name an env with --serving or --env."
             )
-    return run, source, folder, Job(**{"max_steps": max_steps} | of_job)
+    return run, source, folder, dataclasses.replace(Job(max_steps), **of_job)
 
 
 def with_fitting_env(settings: Settings, *, is_env_given: bool) -> Settings:

@@ -84,6 +84,7 @@ def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: J
     use_one_thread()
     stop_return = job.stop_return
     goal = Goal(job.max_steps or sys.maxsize, stop_return)
+    config: Any
     config, warm_start = (None, None) if source else _prepare(run)
     resolved = own_settings(source) if source else resolved_settings(config, run.settings)
     with ExitStack() as stack:

@@ -156,9 +156,8 @@ def _fitted(ours: _Actor, theirs: _Actor) -> dict[str, np.ndarray]:
         with torch.no_grad():
             for target, source in zip(targets.values(), sources, strict=True):
                 target.copy_(source)
-            fits = torch.allclose(
-                *(each.network(*theirs.example)[0] for each in (ours, theirs)), 1e-3, 1e-4
-            )
+            new, old = (each.network(*theirs.example)[0] for each in (ours, theirs))
+            fits = torch.allclose(new, old, 1e-3, 1e-4)
     if not fits:
         difference = "other activations" if shapes == their_shapes else f"the layers {shapes}"
         raise ConfigurationError(

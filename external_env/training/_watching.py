@@ -72,7 +72,7 @@ class Events:
     """Writes TensorBoard's events. A full disk stops the events, but not the run."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        self._writer = None
+        self._writer: Any = None
         with suppress(OSError):
             self._writer = SummaryWriter(str(folder), purge_step=first_step + 1, flush_secs=5)
 

@@ -248,3 +248,76 @@ def test_a_stopped_gate_leaves_no_process(spawn):
 )
 def test_bad_arguments_get_one_line(run, arguments, message):
     assert_one_line(run("gate", *arguments.split()), message)
+
+
+LEARNER = "core/learner/torch/torch_learner.py"
+FAULTS_OF_THE_UPDATE = {
+    "negated loss": (
+        "algorithms/ppo/torch/ppo_torch_learner.py",
+        around("PPOTorchLearner", "compute_loss_for_module", "return -call()"),
+        "update/new/ppo-discrete",
+    ),
+    "no step": (
+        LEARNER,
+        around("TorchLearner", "apply_gradients", "pass"),
+        "update/new/pg-discrete",
+    ),
+    "no lambda": (
+        "connectors/learner/general_advantage_estimation.py",
+        around("GeneralAdvantageEstimation", "__call__", "self.lambda_ = 1.0; return call()"),
+        "known/new/gae",
+    ),
+    "no target update": (
+        "algorithms/dqn/dqn_learner.py",
+        "\ndef update_target_network(**_): pass\n",
+        "update/new/dqn-double",
+    ),
+    "no sync": (
+        "env/env_runner_group.py",
+        around("EnvRunnerGroup", "sync_weights", "pass"),
+        "update/new/ppo-continuous",
+    ),
+    "no optimizer state": (
+        LEARNER,
+        around("TorchLearner", "_set_optimizer_state", "pass"),
+        "known/new/resume",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.extended(*list(FAULTS_OF_THE_UPDATE)[1:])
+@pytest.mark.parametrize("fault", FAULTS_OF_THE_UPDATE)
+def test_a_fault_in_the_update_is_a_regression_and_the_tally_says_so(run, planted, fault):
+    file, code, check = FAULTS_OF_THE_UPDATE[fault]
+    result = run("gate", "--quick", "--candidate", planted({file: code}), *only(check))
+    assert result.returncode == 1, result.stdout + result.stderr
+    assert result.stdout.count("1 passed") == 1  # Only the baseline's column.
+
+
+@pytest.mark.slow
+def test_a_teams_experiment_policy_and_metrics_are_compared(run, planted, findings, tmp_path):
+    shutil.unpack_archive(
+        Path(__file__).parents[1] / "samples/run-v2-ppo-new.zip", tmp_path / "run"
+    )
+    (tmp_path / "test_own.py").write_text(
+        "import ray.rllib.core.columns as columns\n"
+        "def test_it(gate_metric):\n"
+        "    drift = getattr(columns, 'DRIFT', 0)\n"
+        "    gate_metric('near', 100 + drift, rel=0.05)\n"
+        "    gate_metric('far', 100 + drift, abs=0.5)\n"
+    )
+    python = planted(
+        {
+            "core/columns.py": "\nDRIFT = 1\n",
+            "core/models/torch/heads.py": around("TorchMLPHead", "_forward", "return -call()"),
+        }
+    )
+    own = "--config", "run/experiment.yaml", "--checkpoint", "run", "test_own.py"
+    result = run("gate", "--candidate", python, *own, *only("workload/*", "pytest*"))
+    found = regressions(findings)
+    wanted = {"workload/policy:best actions", "workload/update:weights after two updates"}
+    assert wanted <= found.keys(), result.stdout + result.stderr
+    assert [name for name in found if name.startswith("pytest")] == [
+        "pytest/test_own.py::test_it:far"
+    ]

@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from gymnasium.spaces import Box, Discrete, Tuple
 from scipy import stats
 
 from external_env import ExternalEnvWarning
-from external_env.offline import estimate_value, record_only
+from external_env.offline import Recording, estimate_value, record_only
 from external_env.offline._estimators import Totals
 from external_env.rllib import recipe
 from external_env.rllib._checkpoints import Checkpoint
@@ -144,3 +145,11 @@ def test_a_random_policy_can_be_estimated(coin_flips):
     assert estimate_value(coin_flips, "random")["is"].value == pytest.approx(
         estimate_value(coin_flips, prefers_one(0.5))["is"].value
     )
+
+
+def test_a_recording_of_format_2_opens_whole():
+    steps = list(Recording(Path(__file__).parents[1] / "samples/recording-v2.parquet"))
+    assert [(each["t"], each["abandoned"], each["time"].year) for each in steps] == [
+        (0, False, 2026),
+        (0, True, 2026),
+    ]

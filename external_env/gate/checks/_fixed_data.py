@@ -17,7 +17,7 @@ STEPS = sum(length for length, _ in EPISODES)
 _rng = np.random.RandomState(0)  # This generator's numbers are the same in every NumPy release.
 OBSERVATIONS = [_rng.normal(0.3, 1, (length + 1, 3)).astype(np.float32) for length, _ in EPISODES]
 REWARDS = [_rng.normal(0.2, 1, length) for length, _ in EPISODES]
-ACTIONS = {
+ACTIONS: dict[str, list[Any]] = {
     "discrete": [_rng.randint(3, size=length) for length, _ in EPISODES],
     "continuous": [_rng.uniform(-1.8, 0.8, (length, 2)) for length, _ in EPISODES],
 }

@@ -98,7 +98,7 @@ class Training:
         if algo.local_replay_buffer is not None and not algo.config.is_multi_agent:
             _sample_each_step_once(algo.local_replay_buffer, algo.config.train_batch_size)
 
-    def networks(self) -> dict[str, torch.nn.Module]:
+    def networks(self) -> dict[str, Any]:
         if self.is_new:
             return dict(self.learner.module.items())
         networks = {}

@@ -122,7 +122,7 @@ def dqn_loss(stack: str) -> None:
 def vtrace(stack: str) -> None:
     rng = np.random.RandomState(0)
     log_ratios, rewards, values = rng.normal(0, 0.7, (3, 6, 2)).astype(np.float32)
-    last, discounts = np.float32([0.5, -1]), np.float32(GAMMA * (rng.rand(6, 2) > 0.2))
+    last, discounts = np.array([0.5, -1], "f"), (GAMMA * (rng.rand(6, 2) > 0.2)).astype("f")
     ratios, following = np.exp(log_ratios), np.vstack([values[1:], last])
     corrections = np.minimum(ratios, 1.1) * (rewards + discounts * following - values)
     for t in reversed(range(5)):

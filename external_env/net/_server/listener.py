@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import json
+import logging
 import socket
 import ssl
 import threading
@@ -20,6 +22,13 @@ from external_env.net._wire.sockets import keep_alive
 # A connection that has made no valid request by then only takes up a place.
 _HANDSHAKE_S = 10.0
 _CLOSING_S = 2.0
+_NOT_RLLINK = (
+    "A client spoke RLlib's RLlink protocol, which this server does not. Use external_env's "
+    'PolicyClient with inference_mode="local", or the HTTP protocol.'
+)
+_RLLINK_REPLY = json.dumps({"type": "ERROR", "message": _NOT_RLLINK}).encode()
+
+_log = logging.getLogger(__name__)
 # So many connections beyond the limit are heard, to answer a health check or to say why not.
 _SPARE_CONNECTIONS = 128
 # The system notices a peer that has vanished, so an idle connection may stay.
@@ -119,6 +128,11 @@ class _Connection(asyncio.Protocol):
         connections[self._transport] = Connection(alarm)
 
     def data_received(self, data: bytes) -> None:
+        if self._inner is None and len(data) >= 8 and data[:8].isdigit():  # RLlink's length.
+            _log.warning(_NOT_RLLINK)
+            self._transport.write(b"%08d%s" % (len(_RLLINK_REPLY), _RLLINK_REPLY))
+            self._transport.close()
+            return
         if self._inner is None:
             is_binary = data[0] == wire.MAGIC[0]
             if connection := self.handshake.connections.get(self._transport):

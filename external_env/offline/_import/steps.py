@@ -122,8 +122,7 @@ class Staged:
         with duckdb.connect(config=settings | {"autoinstall_known_extensions": False}) as database:
             query = "SELECT * FROM read_parquet(?) ORDER BY episode, time, file, line"
             result = database.execute(query, [glob.escape(str(self._folder / "rows"))])
-            read = getattr(result, "to_arrow_reader", None) or result.fetch_record_batch
-            yield from read(_ROWS_IN_A_FILE)
+            yield from result.to_arrow_reader(_ROWS_IN_A_FILE)
 
 
 class StepWriter:

@@ -41,9 +41,9 @@ def config_of(checkpoint: "Checkpoint") -> Any:
         raise ValueError(f"{algorithm.__name__} is not one of {', '.join(_ALGORITHMS).upper()}")
     config = recipe(name, stack="old")
     for setting in set(_KEPT_SETTINGS) & stored.keys():
-        value, default = stored[setting], getattr(config, setting, None)
+        value = stored[setting]
         if setting == "model":
-            value = {key: value.get(key, each) for key, each in default.items()}
+            value = {key: value.get(key, each) for key, each in config.model.items()}
         setattr(config, setting, copy.deepcopy(value))
     if list(policies) != [DEFAULT_POLICY_ID]:
         mapping = state["worker"].get("policy_mapping_fn")

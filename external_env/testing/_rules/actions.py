@@ -65,7 +65,7 @@ def _probability(steps: Steps, logps: np.ndarray, rows: np.ndarray) -> Iterator[
             f"one action is logged {weights[:, action].mean():.2g} times as often as its "
             "probabilities allow"
         )
-        yield _contradicted(steps, rows & (classes == action), actual, is_certain=rows.all())
+        yield _contradicted(steps, rows & (classes == action), actual, is_certain=bool(rows.all()))
         return
     # Guessing the likeliest action is right at least as often as the mean claimed probability.
     guesses = steps.predict(_context(steps), chosen, rows)[rows]

@@ -6,12 +6,10 @@ depends on its calls alone, and never on timing. An item stays at the head of th
 settled, so one that the policy fails on is not lost.
 """
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import cast
 
 from external_env import errors
@@ -24,33 +22,17 @@ from external_env._core.policy import Recorder
 from external_env._core.records import (
     Call,
     Ending,
-    EpisodeState,
-    Event,
     Fragment,
     Info,
-    PolicyOutput,
     RecordingStatus,
 )
 from external_env._core.spaces import Agent
+from external_env._core.work import Notice, Work, head_of, store_as_notices
 
 # Ctrl-C may go to any thread. Its handler runs on the main one, but only once that is awake.
 _LONGEST_SLEEP_S = 0.25
 # So many files' worth of steps may wait for the recorder before callers are slowed.
 _FILES_WAITING = 3
-
-
-@dataclass(slots=True, eq=False)
-class Notice:
-    """Logged actions or last observations of one episode. No caller waits for it."""
-
-    episode: EpisodeState
-    events: list[Event]
-    is_end: bool
-    has_failed: bool = False
-
-
-Work = list[Call] | list[Notice]
-"""Items from the head of the queue, which share one forward pass."""
 
 
 def _never_called(work: Work, waiting: Call | None) -> None:
@@ -84,7 +66,7 @@ class Collector:
         self._serve_here: Callable[[Work, Call | None], None] = _never_called
         self._callers_may_serve = False
         self._busy_thread: int | None = None
-        self._is_interrupted = False
+        self._is_interrupted = self._is_recording_closed = False
         self._policy_error: errors.PolicyFailed | None = None
         self._closed_because: str | None = None
         self._failure: BaseException | None = None
@@ -261,6 +243,7 @@ class Collector:
         with suppress(errors.ExternalEnvError):  # The env's close() tries again, and can tell.
             self.close_recorder()
         with self.lock:
+            self._is_recording_closed = True  # Whoever hears that the env is done may read it.
             self._has_work.notify_all()
             self._has_room.notify_all()
 
@@ -335,7 +318,7 @@ class Collector:
                     return False
                 if work := self._claim():
                     return work
-                if self.is_closed and not (self._queue or self._busy_thread):
+                if self._is_recording_closed and not (self._queue or self._busy_thread):
                     raise self._why_no_more()
                 alarms = [t for t in (deadline, self.episodes.next_expiry()) if t is not None]
                 self._has_work.wait(min([now + _LONGEST_SLEEP_S, *alarms]) - now)
@@ -393,7 +376,7 @@ class Collector:
         for event in notice.events:
             self.buffer.store_extras(event)
             self.batcher.add_event(event)
-            self._extra_steps -= max(0, len(event.rows) - 1)
+        self._extra_steps -= notice.extra_steps
         if notice.is_end:
             self.batcher.end(notice.episode)
         self._dequeue(notice)
@@ -415,26 +398,9 @@ class Collector:
             self._has_room.notify_all()
 
     def _queue_notices(self, call: Call) -> None:
-        """Stores what a call has finished or logged, and queues it for the policy to see."""
-        buffer = self.buffer
-        events = [buffer.finish(trajectory, last) for trajectory, last in call.finished]
-        for each in call.observations:
-            if (output := each.output) is not None:
-                trajectory = each.trajectories[0]
-                t = trajectory.num_actions - len(each.trajectories)
-                event = buffer.event(trajectory, t, each.values)
-                event.logged = output
-                each.output = PolicyOutput(
-                    output.actions, output.logp, output.version, output.unclipped
-                )
-                buffer.add(each)
-                events.append(buffer.confirm(event))
-                self._extra_steps += len(event.rows) - 1
-        for episode in dict.fromkeys(call.episodes):
-            own = [event for event in events if event.trajectory.episode is episode]
-            is_end = episode.state == "ended"
-            if own or (is_end and episode.length):
-                self._queue.append(Notice(episode, own, is_end))
+        for notice in store_as_notices(self.buffer, call):
+            self._queue.append(notice)
+            self._extra_steps += notice.extra_steps
         if self._recorder is not None:
             self._wake_recorder()
 
@@ -447,19 +413,7 @@ class Collector:
         self._busy_thread = threading.get_ident()
         if len(queue) == 1:
             return [queue[0]]  # type: ignore[return-value]
-        kind = type(queue[0])
-        return cast(Work, list(itertools.takewhile(lambda i: type(i) is kind, self._longest_run())))
-
-    def _longest_run(self) -> Iterator[Call | Notice]:
-        """Yields the items that are sure to be served before the batch is full."""
-        room = self.batcher.missing
-        for item in self._queue:
-            yield item
-            if isinstance(item, Notice):
-                room -= sum(len(event.rows) for event in item.events)
-                has_ending = item.is_end or any(event.ending for event in item.events)
-                if room <= 0 or has_ending or not self._callers_may_serve:
-                    return
+        return head_of(queue, self.batcher.missing, joins_notices=self._callers_may_serve)
 
     def _claim_or_wake(self, *, may_claim: bool = True) -> Work | None:
         work = self._claim() if may_claim and self._callers_may_serve else None

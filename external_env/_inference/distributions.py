@@ -16,7 +16,7 @@ Head = Literal["default", "q_values", "squashed", "squashed_mean"]
 """What a network's outputs mean.
 
 By default they are logits, and a Gaussian's means and log standard deviations. SAC squashes its
-Gaussian with tanh. Only on the old API stack does it squash the mean too, for a greedy action.
+Gaussian with tanh. A greedy action is squashed too by CQL, and by SAC on the old API stack.
 """
 
 RULED_OUT = -1e4

@@ -16,7 +16,7 @@ from external_env._core.spaces import Agent, Pair, Spaces
 from external_env.errors import ConfigurationError
 
 FORMAT_VERSION = 2
-TIME_TYPE = pa.timestamp("us", "UTC")
+TIME_TYPE = pa.float64()  # Unix seconds. RLlib's offline input fails on a timestamp column.
 _METADATA_KEY = b"external_env"
 
 
@@ -122,7 +122,7 @@ def _columns(
         "weights_version": pa.array(versions, pa.int64(), mask=versions == NO_VERSION),
         "training_enabled": by_fragment([each.training_enabled for each in episodes], pa.bool_()),
         "infos": pa.array(infos, pa.string()),
-        "time": pa.array((stored[buffer.TIME][rows] * 1e6).astype(np.int64), TIME_TYPE),
+        "time": pa.array(stored[buffer.TIME][rows], TIME_TYPE),
         "abandoned": is_last
         & np.array(
             [

@@ -81,7 +81,7 @@ def versions() -> dict[str, str]:
 
 
 def serve_requests(make_worker: Callable[[Callable[..., None], ExitStack], object]) -> None:
-    """Each request names a method of the worker, which responds through the function it is given."""
+    """Each request names a method of the worker, which responds through a callback."""
 
     def say(**message: Any) -> None:
         print(json.dumps({"gate": message}), file=responses, flush=True)

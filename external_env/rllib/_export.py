@@ -24,8 +24,8 @@ _MAPPING_TRIALS = 20
 
 def refusal(reason: str) -> CannotExport:
     return CannotExport(
-        f"The policy cannot run outside RLlib, because {reason}. A client can use "
-        'inference_mode="remote".'
+        f"The policy cannot run outside RLlib, because {reason}. "
+        'Use inference_mode="remote" in a client, or evaluate and serve the checkpoint itself.'
     )
 
 

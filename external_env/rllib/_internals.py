@@ -79,6 +79,11 @@ def published(key: str) -> bytes | None:
 # The new API stack.
 
 
+def keep_env_runners(config: Any) -> None:
+    """Has an offline algorithm build its env runners, as it does anyway on older releases."""
+    config._is_online = True
+
+
 def env_to_module(runner: Any) -> ConnectorPipelineV2:
     return runner._env_to_module
 

@@ -9,8 +9,13 @@ import random
 from collections import deque
 from typing import Any
 
+import torch
+from gymnasium.spaces import Box
 from ray.rllib.algorithms import bc, cql, marwil, sac
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.cql.torch.default_cql_torch_rl_module import DefaultCQLTorchRLModule
+from ray.rllib.algorithms.sac.sac_catalog import TorchSquashedGaussian
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from external_env.rllib._replay import BuildsReplayBuffer, fit_buffer_to_stack
 from external_env.rllib._training_step import sample_episodes, update_on_episodes
@@ -58,9 +63,39 @@ class MARWIL(_LearnsFromReplay, marwil.MARWIL):
         return marwil.MARWILConfig(cls)
 
 
+class SquashedMeanGaussian(TorchSquashedGaussian):
+    """RLlib's class leaves tanh out of the greedy action, which would miss the logged one."""
+
+    def to_deterministic(self) -> Any:
+        deterministic = super().to_deterministic()
+        deterministic.loc = torch.tanh(self.loc)
+        return deterministic
+
+
+class CQLRLModule(DefaultCQLTorchRLModule):
+    action_space: Any
+
+    def get_inference_action_dist_cls(self) -> type:
+        return SquashedMeanGaussian
+
+    def get_exploration_action_dist_cls(self) -> type:
+        return SquashedMeanGaussian
+
+    def _forward_train(self, batch: dict[str, Any]) -> Any:
+        """Draws CQL's random actions on the policy's scale. RLlib draws them on the env's."""
+        of_env, self.action_space = self.action_space, Box(-1, 1, self.action_space.shape)
+        try:
+            return super()._forward_train(batch)
+        finally:
+            self.action_space = of_env
+
+
 class CQLConfig(cql.CQLConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class or CQL)
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(CQLRLModule)
 
     def validate(self) -> None:
         fit_buffer_to_stack(self)

@@ -109,7 +109,7 @@ class CheckRun:
         return lambda: [self.batches.append(rig.sample()) for _ in range(BATCHES)]  # type: ignore[func-returns-value]
 
     def _set_up(self, build: Callable[[], Any]) -> Callable[[], object] | None:
-        """Only the factory runs against the clock: the first runner in a process is slow to build."""
+        """Only the factory has a time limit, since a process's first runner is slow to build."""
         built: list[Any] = []
 
         def call_factory() -> None:

@@ -118,7 +118,7 @@ class Steps:
         return np.roll(values, 1, axis=0)
 
     def predict(self, inputs: np.ndarray, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Predicts every target with a forest that is fitted on those ``rows`` in the other half."""
+        """Predicts every target with a forest fitted on those ``rows`` in the other half."""
         agents = np.unique([repr(each.agent) for each in self.trajectories], return_inverse=True)[1]
         inputs = np.column_stack([standardised(inputs), agents[self.owner]])
         half = (self.owner if len(self.lengths) >= 20 else np.arange(len(self)) // 25) % 2 == 0

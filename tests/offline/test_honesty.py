@@ -1,6 +1,7 @@
 """An estimate is right, or it says that it cannot be trusted."""
 
 import json
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -114,9 +115,7 @@ def test_open_episodes_are_left_out_and_recorded_alike_whenever_steps_are_writte
     env.close()
     steps = pd.read_parquet(tmp_path)
     assert (len(steps), steps["abandoned"].sum(), steps["truncateds"].sum()) == (1200, 100, 100)
-    assert (steps["time"].max() - pd.Timestamp.now("UTC")).total_seconds() == pytest.approx(
-        0, abs=600
-    )
+    assert steps["time"].max() == pytest.approx(time.time(), abs=600)
     assert len(list(tmp_path.iterdir())) <= 30
     estimates = estimate_value(tmp_path, lambda _: 1)
     assert (estimates["wis"].value, estimates.episodes_left_out) == (pytest.approx(10), 100)
@@ -149,7 +148,9 @@ def test_a_random_policy_can_be_estimated(coin_flips):
 
 def test_a_recording_of_format_2_opens_whole():
     steps = list(Recording(Path(__file__).parents[1] / "samples/recording-v2.parquet"))
-    assert [(each["t"], each["abandoned"], each["time"].year) for each in steps] == [
+    assert [
+        (each["t"], each["abandoned"], time.gmtime(each["time"]).tm_year) for each in steps
+    ] == [
         (0, False, 2026),
         (0, True, 2026),
     ]

@@ -45,7 +45,7 @@ def test_rows_become_steps_of_their_own_episodes(tmp_path):
         [0, 1, 0, 0],
         [0, 0, 0, 1],
     )
-    assert table["time"][1] == pd.Timestamp("2026-03-13 09:00", tz="UTC")
+    assert table["time"][1] == pd.Timestamp("2026-03-13 09:00", tz="UTC").timestamp()
 
 
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from external_env.rllib import recipe
 from external_env.testing import Rig, strategies
 from mock_envs import CountingAgentsEnv, CountingEnv, Life
 from serving_adapters import MultiAgentServing, MultiServing, ReplayServing
-from tests.helpers import Script, all_steps, as_executed, creator, passive_env, wait_until
+from tests.helpers import Script, all_steps, as_executed, creator, passive_env, play, wait_until
 from tests.offline.flips import STATE, prefers_one, record_coin_flips
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -207,3 +208,15 @@ def test_rllibs_bc_learns_from_a_recording_as_it_is(build_algo, tmp_path, learni
     module = algo.learner_group._learner.module["default_policy"]
     logits = module.forward_inference({"obs": torch.tensor([[0.0], [1.0]])})["action_dist_inputs"]
     assert logits.softmax(1).fliplr().diagonal().min() > 0.9
+
+
+def test_the_recording_is_whole_when_the_runner_hears_that_the_loop_has_ended(
+    make_rig, tmp_path, monkeypatch
+):
+    def slowly(*arguments, write=pyarrow.parquet.write_table):
+        time.sleep(0.6)  # A slow disk.
+        write(*arguments)
+
+    monkeypatch.setattr(pyarrow.parquet, "write_table", slowly)
+    all_steps(make_rig(Script(lambda env: play(env, [1, 2]), record_to=tmp_path)))
+    assert pd.read_parquet(tmp_path)["rewards"].tolist() == [1, 2]

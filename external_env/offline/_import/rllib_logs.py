@@ -53,7 +53,7 @@ def _parquet_batches(file: Path) -> Iterator[dict[str, Any]]:
                 yield from map(_episode, batch["item"].to_pylist())
             else:
                 yield {
-                    name: _stacked(list(map(unpack_if_needed, own)))
+                    name: own if name == "eps_id" else _stacked(list(map(unpack_if_needed, own)))
                     for name, own in batch.to_pydict().items()
                     if name in _USED
                 }

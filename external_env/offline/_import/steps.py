@@ -121,7 +121,7 @@ class Staged:
         settings: Any = {"memory_limit": "160MB", "threads": 1, "temp_directory": str(self._folder)}
         with duckdb.connect(config=settings | {"autoinstall_known_extensions": False}) as database:
             query = "SELECT * FROM read_parquet(?) ORDER BY episode, time, file, line"
-            result = database.execute(query, [glob.escape(str(self._folder / "rows"))])
+            result = database.sql(query, params=[glob.escape(str(self._folder / "rows"))])
             yield from result.to_arrow_reader(_ROWS_IN_A_FILE)
 
 
@@ -204,11 +204,7 @@ class StepWriter:
             "weights_version": pa.nulls(len(kept), pa.int64()),
             "training_enabled": np.ones(len(kept), bool),
             "infos": pa.repeat("{}", len(kept)),
-            "time": pa.array(
-                (np.nan_to_num(times) * 1e6).round().astype(np.int64),
-                table.TIME_TYPE,
-                mask=~(times > _EARLIEST_TIME),
-            ),
+            "time": pa.array(times, table.TIME_TYPE, mask=~(times > _EARLIEST_TIME)),
             "abandoned": np.zeros(len(kept), bool),
         }
         if self._layouts.action.has_continuous:

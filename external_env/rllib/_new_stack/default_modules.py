@@ -15,13 +15,15 @@ from external_env._core.layout import Batch
 from external_env._inference.distributions import Head
 from external_env._inference.networks import Activation, Dense, Mlp
 from external_env.rllib import _internals
+from external_env.rllib._export import refusal
 from external_env.rllib._formats import is_stock
 from external_env.rllib.masking import Q_VALUES, apply_mask
 
+UNKNOWN_DISTRIBUTION = "its actions do not come from one of RLlib's own distributions"
 _MODULES = (
     *("DefaultPPOTorchRLModule", "DefaultAPPOTorchRLModule", "DefaultBCTorchRLModule"),
     *("DefaultDQNTorchRLModule", "DefaultSACTorchRLModule", "PGTorchRLModule"),
-    *("MaskedRLModule", "MaskedAPPORLModule", "MaskedDQNRLModule"),
+    *("MaskedRLModule", "MaskedAPPORLModule", "MaskedDQNRLModule", "CQLRLModule"),
 )
 _TO_MODULE = [
     *("AddObservationsFromEpisodesToBatch", "AddTimeDimToBatchAndZeroPad"),
@@ -33,9 +35,15 @@ _TO_ENV = [
 ]
 _FOR_MANY_AGENTS = ("AgentToModuleMapping", "ModuleToAgentUnmapping")
 _DISTRIBUTIONS = (
-    *("TorchCategorical", "TorchMultiCategorical", "TorchDiagGaussian", "TorchMultiDistribution"),
-    "TorchSquashedGaussian",
+    "TorchCategorical",
+    "TorchMultiCategorical",
+    "TorchDiagGaussian",
+    "TorchMultiDistribution",
 )
+_SQUASHED: dict[str | None, Head] = {
+    "TorchSquashedGaussian": "squashed",
+    "SquashedMeanGaussian": "squashed_mean",
+}
 _ACTIVATIONS: dict[type, Activation] = {
     torch.nn.Tanh: "tanh",
     torch.nn.ReLU: "relu",
@@ -71,9 +79,9 @@ def head_of(module: Any) -> Head | None:
     if stock_name(getattr(module, "catalog", None)):
         classes = {c.__base__ if c.__name__.endswith("Partial") else c for c in classes}
     names = {each.__name__ if is_stock(each) else None for each in classes}
-    if len(names) > 1 or not names <= set(_DISTRIBUTIONS):
+    if len(names) > 1 or not names <= {*_DISTRIBUTIONS, *_SQUASHED}:
         return None
-    return "squashed" if names == {"TorchSquashedGaussian"} else "default"
+    return _SQUASHED.get(names.pop(), "default")
 
 
 def epsilon_of(module: Any, timestep: int) -> float:
@@ -169,7 +177,7 @@ class TorchNetwork(torch.nn.Module):
         if not hasattr(module, "epsilon_schedule"):
             outputs = _internals.forward_exploration(module, batch)
             if Columns.ACTIONS in outputs:
-                raise ValueError("its module chooses actions by itself")
+                raise refusal(UNKNOWN_DISTRIBUTION)
             return outputs[Columns.ACTION_DIST_INPUTS], outputs
         if stock_name(module) is None or module.num_atoms > 1:
             outputs = module.compute_q_values(batch)

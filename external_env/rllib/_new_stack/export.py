@@ -59,7 +59,7 @@ class Exporter:
     def _trace_if_needed(self, module_id: str | None, for_one_row: bool) -> None:
         module = self._module(module_id)
         if default_modules.head_of(module) is None:
-            raise refusal("its actions do not come from one of RLlib's own distributions")
+            raise refusal(default_modules.UNKNOWN_DISTRIBUTION)
         is_mlp = not for_one_row and default_modules.mlp_of(module) is not None
         if is_mlp or (module_id, for_one_row) in self._graphs:
             return

@@ -75,7 +75,7 @@ def wraps_an_env(factory: Callable[..., Any]) -> bool:
 
 
 def is_multi_agent(factory: Callable[..., Any]) -> bool:
-    """As far as can be told without calling it: from its class, or its return annotation."""
+    """Tells from the factory's class or its return annotation, without calling it."""
     made = (
         factory
         if isinstance(factory, type)
@@ -204,7 +204,7 @@ class NamedServing:
 
 
 def build_server(spaces: Any, options: Mapping[str, Any]) -> Any:
-    """From JSON: ``tls`` is the files of a certificate and its key."""
+    """Builds a server from options in JSON, where ``tls`` names a certificate and its key."""
     from external_env.net.server import PolicyServer
 
     tls = None

@@ -35,8 +35,12 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
     ``RAY_ADDRESS``) is used as it is, and left running.
 
     Args:
-        address: Of a running cluster.
+        address: The address of a running cluster.
         num_cpus: How many CPUs a new Ray declares. Each remote runner takes one.
+
+    Example:
+        >>> with private_ray():
+        ...     algo = recipe("ppo").environment(Plant).build_algo()
     """
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="external-env-")))

@@ -36,7 +36,7 @@ class ExternalEnv:
 
     Args:
         action_space: Discrete, Box, MultiDiscrete, MultiBinary, or a Dict or Tuple of them.
-        observation_space: Likewise.
+        observation_space: The same kinds of space.
         max_concurrent: How many episodes may be open at once; ``None`` for any number.
         strict: Refuse a value outside its space's bounds, instead of keeping it with a warning.
         action_timeout_s: How long ``get_action`` waits before it raises ``ActionTimeout``.
@@ -45,10 +45,21 @@ class ExternalEnv:
         record_every_s: How often steps are written, and so the most that a crash loses.
         reward_window: How many of each episode's last steps are held back from the learner, so
             that ``log_returns(..., step=n)`` can still reach them.
-        max_policy_lag: Above 0, the env is served while the learner trains too, until so many
-            batches are waiting for it. The data then depends on timing.
+        max_policy_lag: With N > 0, ``get_action`` keeps answering during training until N batches
+            are queued. The data then depends on timing.
         max_backlog: How many calls may be queued for the trainer before ``log_action`` and
             ``end_episode`` wait for it.
+
+    Raises:
+        ConfigurationError: A space or an option cannot work.
+
+    Example:
+        >>> class Plant(ExternalEnv):
+        ...     def run(self):
+        ...         episode = self.start_episode()
+        ...         action = self.get_action(episode, read_sensors())
+        ...         self.log_returns(episode, apply(action))
+        ...         self.end_episode(episode, read_sensors(), truncated=True)
     """
 
     # Our only attribute besides the spaces, so that a subclass is free to use any other name.
@@ -105,22 +116,52 @@ class ExternalEnv:
     def start_episode(
         self, episode_id: Hashable | None = None, training_enabled: bool = True
     ) -> Any:
-        """Opens an episode and returns its id: the one given, or a new unique string.
+        """Opens an episode. It never blocks.
 
-        With ``training_enabled=False`` the episode is served and reported, but not trained on.
+        Args:
+            episode_id: Any hashable value that is not the id of an open episode.
+            training_enabled: With False, the episode is served and reported, but not trained on.
+
+        Returns:
+            The id that was given, or else a new unique string.
+
+        Raises:
+            DuplicateEpisode: An open episode has this id.
+            TooManyEpisodes: ``max_concurrent`` episodes are open.
         """
         return self._external_env.calls.start_episode(episode_id, training_enabled)
 
     def get_action(self, episode_id: Hashable, observation: Any) -> Any:
-        """Returns the policy's action, which you then execute.
+        """Asks the policy for an action, and blocks until a runner is sampling.
 
-        Blocks until a runner is sampling. After ``ActionTimeout`` or ``PolicyFailed`` the episode
-        is as it was before the call.
+        If it raises, the episode is as it was before the call.
+
+        Args:
+            episode_id: An open episode.
+            observation: What the system observes now.
+
+        Returns:
+            A member of the action space, which you must then execute.
+
+        Raises:
+            InvalidObservation: The observation does not fit its space.
+            ActionTimeout: No action came within ``action_timeout_s``.
+            PolicyFailed: The policy raised, or its output was not a number.
         """
         return self._external_env.calls.get_action(episode_id, observation)
 
     def get_actions(self, observations: Mapping[_Id, Any]) -> dict[_Id, Any]:
-        """``get_action`` for several episodes, by id, in one forward pass. All succeed or none."""
+        """Does what ``get_action`` does for several episodes, in one forward pass.
+
+        Args:
+            observations: Each episode's observation, by its id.
+
+        Returns:
+            Each episode's action, by its id. If the call raises, no episode has changed.
+
+        Example:
+            >>> actions = self.get_actions({"kitchen": [19.5], "hall": [21.0]})
+        """
         return self._external_env.calls.get_actions(observations)
 
     def log_action(
@@ -131,9 +172,20 @@ class ExternalEnv:
         *,
         action_logp: float | None = None,
     ) -> None:
-        """Records an action that you chose yourself. Blocks only while the backlog is full.
+        """Reports an action that you chose yourself. It blocks only while the backlog is full.
 
-        ``action_logp`` is the log of the probability, or density, with which you chose it.
+        Args:
+            episode_id: An open episode.
+            observation: What the system observed before the action.
+            action: The action that is executed.
+            action_logp: The logarithm of the probability, or density, with which you chose it.
+
+        Raises:
+            InvalidObservation: The observation does not fit its space.
+            InvalidAction: The action does not fit its space.
+
+        Example:
+            >>> self.log_action(episode, observation, 0, action_logp=math.log(0.9))
         """
         self._external_env.calls.log_action(episode_id, observation, action, action_logp)
 
@@ -145,27 +197,40 @@ class ExternalEnv:
         *,
         step: int | None = None,
     ) -> None:
-        """Adds a reward to the latest action, and merges ``info`` into its step. Never blocks.
+        """Adds a reward to the episode's latest action. It never blocks.
 
-        With ``step=n`` both go to the episode's n-th action instead, counted from 0. That raises
-        ``StepGone`` if the step has left the ``reward_window``.
+        Args:
+            episode_id: An open episode.
+            reward: A finite number. Several rewards for one action add up.
+            info: It is merged into that step's info.
+            step: Credit this action of the episode instead, counted from 0.
+
+        Raises:
+            InvalidReward: The reward is not a finite number.
+            StepGone: That step has left the ``reward_window``.
         """
         self._external_env.calls.log_returns(episode_id, reward, info, step)
 
     def end_episode(
         self, episode_id: Hashable, observation: Any, *, truncated: bool = False
     ) -> None:
-        """Ends the episode with its last observation. Blocks only while the backlog is full.
+        """Ends the episode. It blocks only while the backlog is full.
 
-        Pass ``truncated=True`` if it was cut off, by a time limit say, and could have gone on:
-        the learner then bootstraps from this observation.
+        Args:
+            episode_id: An open episode.
+            observation: What the system observes after the last action.
+            truncated: Pass True if the episode was cut off, as by a time limit, and could have gone
+                on. The learner then bootstraps from this observation.
+
+        Raises:
+            InvalidObservation: The observation does not fit its space.
         """
         self._external_env.calls.end_episode(episode_id, observation, truncated)
 
     def close(self) -> None:
         """Wakes every waiting call with ``EnvClosed``, and waits a moment for ``run()`` to end.
 
-        Open episodes end as truncated. Safe to call twice. An override must call this too.
+        Open episodes end as truncated. You may call it twice, and an override must call it.
         """
         if (hook := self._external_env.hook) is not None:
             hook.on_close()

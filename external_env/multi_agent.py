@@ -19,10 +19,15 @@ class ExternalMultiAgentEnv(ExternalEnv):
 
     Args:
         action_space: One space for all agents, or a dict with each agent's.
-        observation_space: Likewise. Two gymnasium ``Dict`` spaces with the same keys are read as
+        observation_space: The same. Two gymnasium ``Dict`` spaces with the same keys are read as
             dicts by agent too, unless ``agents`` names others.
+        max_concurrent: How many episodes may be open at once.
         agents: Every agent that may appear. By default those that have a space, or else any.
-        options: Those of ``ExternalEnv``.
+        **options: The other options of ``ExternalEnv``.
+
+    Example:
+        >>> actions = self.get_action(episode, {"red": observation})
+        >>> self.log_returns(episode, {"red": 1, "blue": -1})
     """
 
     def __init__(
@@ -83,7 +88,7 @@ class ExternalMultiAgentEnv(ExternalEnv):
     ) -> None:
         """Ends the episode, and every agent that is left, with their last observations.
 
-        For an agent without one, its observation before is repeated.
+        An agent without one has its previous observation repeated.
         """
         self._external_env.calls.end_episode(episode_id, observation_dict, truncated)
 

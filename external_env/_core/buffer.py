@@ -17,7 +17,7 @@ ORDER = "order"
 TIME = "time"
 """While recording: the Unix time at which the row was written."""
 ENV_STEP, COMPLETES_ENV_STEP = "env_step", "completes_env_step"
-"""With many agents. The second is about the step before the row's own."""
+"""These exist only with many agents. The second belongs to the previous row's step."""
 
 _FIRST_ROWS = 16
 # Arrays of more bytes than this are given back to the system whenever they are empty.

@@ -190,7 +190,7 @@ class Collector:
         endings: Mapping[Agent, Ending],
         step: int | None,
     ) -> list[Agent]:
-        """Is ``add_reward`` for many agents. Returns those that have no action to credit yet."""
+        """Adds many agents' rewards, and returns the agents that have no action to credit yet."""
         self._check_recorder()
         with self.lock:
             self._admit("log_returns", episode_id)

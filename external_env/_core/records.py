@@ -100,7 +100,7 @@ class Trajectory:
         self.num_actions = 0
         self.ending: Ending | None = None
         self.length = 0
-        """Its complete steps, once it has an ``ending``."""
+        """The number of its complete steps, once it has an ``ending``."""
         self.env_step = 0
         """With many agents, the env step in which it last acted."""
         self.completes_env_step = True
@@ -113,7 +113,7 @@ class Trajectory:
         self.amended: frozenset[int] = frozenset()
         """The steps that have had a late reward since the policy last heard of this agent."""
         self.total_reward = 0.0
-        """Of the steps before ``first``, or of all once it has an ``ending``."""
+        """The summed reward of the steps before ``first``, or of all once it has an ``ending``."""
         self.num_recorded = 0
         # The batcher keeps these.
         self.num_ready = self.num_sampled = 0
@@ -256,7 +256,7 @@ class Fragment:
     offset: int = 0
     lookback: int = 0
     infos: Mapping[int, Info] = field(default_factory=dict)
-    """By step number, for the steps that have one. It includes the step before its rows."""
+    """The infos by step number. It may hold that of the step before the fragment's first."""
 
     @property
     def size(self) -> int:
@@ -270,6 +270,6 @@ class EpisodePart:
     episode: EpisodeState
     fragments: list[Fragment]
     length: int
-    """In env steps."""
+    """The episode's length in env steps."""
     is_last: bool
     """Whether the episode ends here. Its last step may have gone in an earlier batch."""

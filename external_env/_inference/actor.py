@@ -136,7 +136,7 @@ class ExportedPolicy(Struct):
     version: int
     actors: list[ExportedActor]
     actor_of_agent: list[int]
-    """In the order in which the env's spaces list the agents."""
+    """Each agent's place in ``actors``, in the order in which the env's spaces list them."""
 
     def to_builtins(self) -> Any:
         return msgspec.to_builtins(self, enc_hook=Tensor.of, builtin_types=(bytes,))

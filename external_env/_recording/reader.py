@@ -30,11 +30,11 @@ class RecordedEpisode:
     observations: Any
     actions: Any
     drawn_actions: Any
-    """Before a policy's action was clipped into the space."""
+    """The actions as they were before they were clipped into the space."""
     rewards: np.ndarray
     next_observations: Any
     logps: np.ndarray
-    """NaN where unknown."""
+    """The behaviour's log-probabilities, which are NaN where unknown."""
     terminated: np.ndarray
     truncated: np.ndarray
     abandoned: np.ndarray
@@ -75,7 +75,7 @@ class RecordingFiles:
             yield from batches_in(file)
 
     def episodes(self, batches: Iterable[Any]) -> Iterator[RecordedEpisode]:
-        """For one agent. In the order that they ended, and then those that never did."""
+        """Yields one agent's episodes in the order that they ended, and then the unfinished."""
         pieces: dict[str, list[Any]] = {}
         for batch in batches:
             columns = self._columns(batch)

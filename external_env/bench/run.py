@@ -30,7 +30,7 @@ class Settings:
     workloads: list[str]
     backends: list[str]
     iterations: int
-    """With the warm-up ones."""
+    """The number of iterations, the warm-up included."""
     warmup: int
     seed: int
     soak: bool

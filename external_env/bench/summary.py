@@ -18,11 +18,11 @@ class Summary:
     p50_ms: float | None
     p99_ms: float | None
     peak_mb: float
-    """Of the trainer's process."""
+    """The peak memory of the trainer's process."""
     seconds: dict[str, float]
-    """Of one iteration, by phase. Transport is all the rest: checks, hand-offs and the wire."""
+    """One iteration's time by phase. Transport is the rest: checks, hand-offs and the wire."""
     speed_up: float | None
-    """Over RLlib's stock runner."""
+    """The speed divided by that of RLlib's own runner."""
     hours_per_1000_iterations: float
 
 

@@ -1,4 +1,4 @@
-"""What is measured."""
+"""The workloads that the benchmark measures."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,7 +18,7 @@ _USUAL = (*_SERVED, "stock", "bare")
 class Workload:
     name: str
     steps: int
-    """In one iteration."""
+    """The number of steps in one iteration."""
     episodes: int = 1
     """Stepped together. Over the network, they are shared out among the client processes."""
     clients: int = 1

@@ -20,24 +20,38 @@ from external_env.errors import ConfigurationError
 def bench(
     workload: Annotated[
         list[str] | None,
-        typer.Option(help=f"Of {', '.join(WORKLOADS)}.", show_default="all", metavar="NAME"),
+        typer.Option(
+            help=f"What to run: {', '.join(WORKLOADS)}. It may be repeated.",
+            show_default="all",
+            metavar="NAME",
+        ),
     ] = None,
     backend: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Of {', '.join(OURS + REFERENCES)}.", show_default="all", metavar="NAME"
+            help=f"What runs it: {', '.join(OURS + REFERENCES)}. It may be repeated.",
+            show_default="all",
+            metavar="NAME",
         ),
     ] = None,
     peer: Annotated[bool, typer.Option("--peer", help="Add Ray 2.38's own classes.")] = False,
     soak: Annotated[
         bool, typer.Option("--soak", help="Watch memory over a million steps.")
     ] = False,
-    iterations: Annotated[int, typer.Option(help="With the warm-up ones.", min=1)] = 6,
-    warmup: Annotated[int, typer.Option(help="So many iterations are discarded.", min=0)] = 1,
-    seed: Annotated[int, typer.Option(help="For the network and the envs.", min=0, max=2**30)] = 0,
+    iterations: Annotated[
+        int, typer.Option(help="How many iterations to run, the warm-up included.", min=1)
+    ] = 6,
+    warmup: Annotated[
+        int, typer.Option(help="How many of the first iterations to discard.", min=0)
+    ] = 1,
+    seed: Annotated[
+        int, typer.Option(help="The seed of the network and the envs.", min=0, max=2**30)
+    ] = 0,
     out: Annotated[
         Path | None,
-        typer.Option(help="For the results.", show_default="a new folder in runs/", metavar="DIR"),
+        typer.Option(
+            help="The folder for the results.", show_default="a new folder in runs/", metavar="DIR"
+        ),
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:

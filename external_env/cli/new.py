@@ -55,7 +55,7 @@ def new(
 
 
 def _package_name(folder: str) -> str:
-    """Only this, never the name as typed, goes into the files."""
+    """Returns the package's name. The name as it was typed never goes into a file."""
     package = "_".join(re.findall(r"[a-z0-9]+", folder.lower()))
     if not package.isidentifier() or keyword.iskeyword(package):
         raise ConfigurationError(

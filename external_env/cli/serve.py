@@ -20,14 +20,17 @@ from external_env.training._folder import RunFolder
 from external_env.training._launch import launch, plan
 from external_env.training._settings import SERVER, Job, gather
 
+_LISTENING, _SERVING = "Where to listen", "How to serve"
+
 
 def _seconds(name: str, help: str, default: str) -> Any:
     """An option for an argument of ``PolicyServer``, which has the default."""
-    return typer.Option(f"--{name}", f"--{name}-s", help=help, show_default=default, metavar="S")
+    flags = f"--{name}", f"--{name}-s"
+    return options.option(_SERVING, help, *flags, show_default=default, metavar="S")
 
 
 def _count(help: str, default: int, least: int = 1) -> Any:
-    return typer.Option(help=help, show_default=str(default), metavar="N", min=least)
+    return options.option(_SERVING, help, show_default=str(default), metavar="N", min=least)
 
 
 def serve(
@@ -35,18 +38,29 @@ def serve(
         str | None, typer.Option(help="Take the spaces from this gymnasium env.", metavar="ID")
     ] = None,
     spaces: Annotated[
-        Path | None, typer.Option(help="Take them from this JSON file.", metavar="FILE")
+        Path | None, typer.Option(help="Take the spaces from this JSON file.", metavar="FILE")
     ] = None,
-    host: Annotated[str, typer.Option(help="Any but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 picks a free one.", min=0, max=65535)] = 9900,
+    host: Annotated[
+        str, options.option(_LISTENING, "The address. Any but loopback needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, options.option(_LISTENING, "The port. 0 picks a free one.", min=0, max=65535)
+    ] = 9900,
     token: Annotated[
-        str | None, typer.Option(help="What clients must show.", envvar="EXTERNAL_ENV_TOKEN")
+        str | None,
+        options.option(
+            _LISTENING, "A secret that every client must send.", envvar="EXTERNAL_ENV_TOKEN"
+        ),
     ] = None,
-    tls_cert: Annotated[Path | None, typer.Option(help="Serve with TLS.", metavar="FILE")] = None,
+    tls_cert: Annotated[
+        Path | None,
+        options.option(_LISTENING, "Serve with TLS, and this PEM certificate.", metavar="FILE"),
+    ] = None,
     tls_key: Annotated[
         Path | None,
-        typer.Option(
-            help="The private key's PEM file, if the certificate's file does not hold it.",
+        options.option(
+            _LISTENING,
+            "The private key's PEM file, if the certificate's file does not hold it.",
             metavar="FILE",
         ),
     ] = None,
@@ -59,7 +73,7 @@ def serve(
             metavar="ID",
         ),
     ] = None,
-    strict: Annotated[bool, typer.Option(help="Refuse values outside their space.")] = True,
+    strict: Annotated[bool, options.option(_SERVING, "Refuse values outside their space.")] = True,
     client_timeout: Annotated[
         float | None,
         _seconds("client-timeout", "End the episodes of a client that is gone for so long.", "60"),
@@ -89,10 +103,11 @@ def serve(
     max_concurrent: Annotated[int | None, _count("Allow so many open episodes.", 10_000)] = None,
     limits: Annotated[
         list[str] | None,
-        typer.Option(
+        options.option(
+            _SERVING,
+            "Change a limit, as in connections=2000. Repeat it for each.",
             "--limit",
             "--limits",
-            help="Change a limit, as in connections=2000. Repeat it for each.",
             metavar="NAME=VALUE",
         ),
     ] = None,
@@ -258,7 +273,7 @@ def _server_loop(path: Path, env: Any, explore: bool) -> Callable[[], object]:
 def _serve_checkpoint(
     path: Path | None, described: Any, server: dict[str, Any], explore: bool
 ) -> None:
-    """Starts no Ray."""
+    """Serves a policy without training it, and without starting Ray."""
     if path is None:
         raise ConfigurationError("--no-train needs a run, a checkpoint or a file, in --resume.")
     if RunFolder(path).has_checkpoint():

@@ -40,7 +40,7 @@ class Setup:
     environments: Environments
     packages: Path
     limit_s: float | None
-    tell: Callable[[str, str], object]
+    on_progress: Callable[[str, str], object]
     """Hears each side's role with the check that it starts."""
     candidate_changes: tuple[str, ...] = ()
 
@@ -74,7 +74,7 @@ def run(
         list(threads.map(alone, parties))
         for check in selection.checks():
             if together := {"checkpoint": _restore, "speed": _race}.get(check.kind):
-                setup.tell("both", check.id)
+                setup.on_progress("both", check.id)
                 results = together(check, baseline, candidate)
                 baseline.side.results[check.id], candidate.side.results[check.id] = results
         for install in filter(None, installs):
@@ -129,7 +129,7 @@ def _workload_inputs(
         sample = folder / f"sample-{zlib.crc32(experiment.read_bytes()):08x}"
         options = {"experiment": str(experiment), "folder": str(sample), "cwd": str(Path.cwd())}
         if not sample.is_dir():
-            setup.tell("gate", WORKLOAD_SAMPLE.id)
+            setup.on_progress("gate", WORKLOAD_SAMPLE.id)
             log = folder / "sample.log"
             ours = Install(Path(sys.executable), log, setup.packages, "torch", setup.limit_s)
             cleanup.callback(ours.abort)
@@ -152,7 +152,7 @@ def _run_alone(
         return
     results = party.side.results
     for check in selection.checks():
-        setup.tell(party.role, check.id)
+        setup.on_progress(party.role, check.id)
         if check.kind == "checkpoint":
             shutil.rmtree(_checkpoint(party, check), ignore_errors=True)
             results[check.id] = party.install.run(check, save_to=str(_checkpoint(party, check)))
@@ -160,7 +160,7 @@ def _run_alone(
             results[check.id] = party.install.run(check, **inputs.get(check.id, {}))
     if paths:
         results |= party.install.run_tests(
-            paths, selection.only, lambda test: setup.tell(party.role, test)
+            paths, selection.only, lambda test: setup.on_progress(party.role, test)
         )
 
 

@@ -56,7 +56,7 @@ def releases() -> list[Version]:
 class Environments:
     cache: Path
     requirements: tuple[str, ...]
-    """The user's own."""
+    """The requirements that the user has added."""
     framework: str
     say: Callable[[str], object]
 

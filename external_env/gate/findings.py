@@ -38,7 +38,7 @@ class Finding:
 
 
 def compare(baseline: Side, candidate: Side) -> list[Finding]:
-    """The worst first."""
+    """Returns the findings, with the worst first."""
     findings: list[Finding] = []
     for check in sorted(baseline.results | candidate.results, key=order):
         old, new = baseline.results.get(check), candidate.results.get(check)

@@ -48,9 +48,9 @@ class Install:
             return lost.result
 
     def run_tests(
-        self, paths: Sequence[str], only: Sequence[str], tell: Callable[[str], object]
+        self, paths: Sequence[str], only: Sequence[str], on_progress: Callable[[str], object]
     ) -> dict[str, Result]:
-        """In a fresh process, since a ``conftest.py`` may want to come before Ray's import."""
+        """Runs the tests in a new process, since a ``conftest.py`` may need to precede Ray."""
         self.close()
         results: dict[str, Result] = {}
         while PYTEST not in results:
@@ -65,7 +65,7 @@ class Install:
                     if "ended" in message:
                         results[message["ended"]] = Result.from_json(message["result"])
                     else:
-                        tell(running)
+                        on_progress(running)
             except WorkerLost as lost:
                 results[running] = lost.result
             self.close()
@@ -84,16 +84,16 @@ class Install:
     def _start(self) -> dict[str, str]:
         worker = self._spawn(self._packages)
         worker.send(do="hello", framework=self._framework)
-        answer = worker.receive(_IMPORT_LIMIT_S)
-        if "broken" in answer:
+        reply = worker.receive(_IMPORT_LIMIT_S)
+        if "broken" in reply:
             self.close()
             hint = (
                 " Install the extra tf2."
-                if "No module named 'tensorflow'" in answer["broken"]
+                if "No module named 'tensorflow'" in reply["broken"]
                 else ""
             )
-            raise WorkerLost(Status.ERROR, f"{answer['broken']}.{hint}")
-        return dict(answer["packages"])
+            raise WorkerLost(Status.ERROR, f"{reply['broken']}.{hint}")
+        return dict(reply["packages"])
 
     def _spawn(self, cwd: Path) -> Worker:
         if self._is_aborted:

@@ -95,6 +95,13 @@ def junit(report: Report) -> str:
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"
 
 
+# Stored reports hold the short forms.
+_IN_WORDS = {
+    "a window": "recent episodes",
+    "a window, unevenly": "recent episodes, with unequal weights",
+}
+
+
 def compatibility_table(reports: Iterable[Report]) -> str:
     """A row for each Ray release on any side of the reports."""
     releases: dict[str, dict[str, Result]] = {}
@@ -121,7 +128,8 @@ def _cell(results: list[Result]) -> str:
     if len(results) > 1 and passes:
         return f"{passes} of {len(results)}"
     if passes:
-        return ", ".join(map(str, results[0].values.values())) or "yes"
+        values = map(str, results[0].values.values())
+        return ", ".join(_IN_WORDS.get(each, each) for each in values) or "yes"
     words = {"no" if r.status is Status.FAILED else r.status.value for r in results}
     return ", ".join(sorted(words))
 
@@ -184,7 +192,7 @@ def _packages(report: Report) -> _Rows:
 
 
 def _failing_throughout(report: Report) -> list[str]:
-    """No finding, yet worth a line. That a probe fails is a fact about RLlib, not a fault."""
+    """Returns the checks that fail on both sides. Probes only describe RLlib, and are left out."""
     old, new = (
         [check for check, result in side.results.items() if result.status is Status.FAILED]
         for side in (report.baseline, report.candidate)

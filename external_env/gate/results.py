@@ -34,7 +34,7 @@ class Result:
 @dataclass
 class Side:
     spec: str
-    """As it would be given to ``--baseline``."""
+    """The side's name, as it would be given to ``--baseline``."""
     packages: dict[str, str]
     results: dict[str, Result] = field(default_factory=dict)
 

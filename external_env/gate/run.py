@@ -49,9 +49,9 @@ class Request:
 
 
 def run(
-    request: Request, say: Callable[[str], object], tell: Callable[[str, str], object]
+    request: Request, say: Callable[[str], object], on_progress: Callable[[str, str], object]
 ) -> Report:
-    """``say`` hears what is worth a line, and ``tell`` each side's role and current check."""
+    """``say`` hears what is worth a line, and ``on_progress`` each side's role and current check."""
     entries = allow.read(request.allow_file) if request.allow_file else []
     sources = [sides.resolve(request.baseline), sides.resolve(request.candidate)]
     if request.candidate_changes and request.candidate == sides.CURRENT:
@@ -66,7 +66,7 @@ def run(
     with tempfile.TemporaryDirectory(prefix="external-env-gate-") as packages:
         copy_our_packages(Path(packages))
         setup = comparison.Setup(
-            cached, Path(packages), request.limit_s, tell, request.candidate_changes
+            cached, Path(packages), request.limit_s, on_progress, request.candidate_changes
         )
         baseline, candidate = comparison.run(
             setup, sources, request.selection, request.test_paths, request.out

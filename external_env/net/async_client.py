@@ -38,6 +38,10 @@ class AsyncPolicyClient:
     """Takes ``PolicyClient``'s arguments, and has its calls as coroutines. Use ``async with``.
 
     Each call waits on a thread, so the event loop never does. A cancelled call may still count.
+
+    Example:
+        >>> async with AsyncPolicyClient("http://127.0.0.1:9900") as client:
+        ...     action = await client.get_action(await client.start_episode(), observation)
     """
 
     def __init__(self, address: str, *args: Any, **kwargs: Any) -> None:
@@ -63,6 +67,7 @@ class AsyncPolicyClient:
     update_policy_weights = _awaitable(PolicyClient.update_policy_weights)
 
     async def close(self) -> None:
+        """Delivers what is left, and ends the open episodes as truncated."""
         await asyncio.to_thread(self._client.close)
         await asyncio.to_thread(self._own_threads().shutdown)
 

@@ -131,7 +131,9 @@ if hasattr(os, "register_at_fork"):
 
 
 class PolicyClient:
-    """Has the calls of ``ExternalEnv``, with dicts by agent if the server has many agents.
+    """Connects a simulator in any process to a ``PolicyServer``.
+
+    It has the calls of ``ExternalEnv``, with dicts by agent if the server has many agents.
 
     Any thread may use it. It connects with its first call, and again whenever the connection is
     lost; every call counts once. ``close()`` it, or use it in a ``with`` block. After a
@@ -153,6 +155,14 @@ class PolicyClient:
             and leaves the episode unchanged. A call that needs no answer returns, and is
             delivered in the background.
         seed: For the exploration of local inference.
+
+    Raises:
+        ConfigurationError: The address or an option cannot work.
+
+    Example:
+        >>> with PolicyClient("http://127.0.0.1:9900", timeout_s=0.5) as client:
+        ...     episode = client.start_episode()
+        ...     action = client.get_action(episode, observation)
     """
 
     _external_env: _ClientState
@@ -185,12 +195,13 @@ class PolicyClient:
     @property
     @_client_call
     def action_space(self) -> Any:
-        """The server's. Reading it connects."""
+        """The server's action space. Reading it connects to the server."""
         return self._external_env.calls.spaces.as_declared()[0]
 
     @property
     @_client_call
     def observation_space(self) -> Any:
+        """The server's observation space. Reading it connects to the server."""
         return self._external_env.calls.spaces.as_declared()[1]
 
     @property
@@ -203,7 +214,7 @@ class PolicyClient:
     def start_episode(
         self, episode_id: Hashable | None = None, training_enabled: bool = True
     ) -> Any:
-        """Ids are this client's own: another may use the same."""
+        """Opens an episode and returns its id. Another client may use the same id."""
         return self._external_env.calls.start_episode(episode_id, training_enabled)
 
     @_client_call
@@ -223,13 +234,14 @@ class PolicyClient:
     def get_actions(
         self, observations: Mapping[Any, Any], *, timeout_s: float | None = None
     ) -> dict[Any, Any]:
-        """Is ``get_action`` for several episodes. All get an action, or none does."""
+        """Returns an action for each episode, by its id. All get an action, or none does."""
         return self._external_env.calls.get_actions(observations)
 
     @_client_call
     def log_action(
         self, episode_id: Hashable, observation: Any, action: Any, *, action_logp: Any = None
     ) -> None:
+        """Reports an action that you chose yourself, as ``ExternalEnv.log_action`` does."""
         self._external_env.calls.log_action(episode_id, observation, action, action_logp)
 
     @_client_call
@@ -243,7 +255,11 @@ class PolicyClient:
         truncated_dict: Mapping[Any, bool] | None = None,
         step: int | None = None,
     ) -> None:
-        """Checked at once, and sent with the episode's next call. ``info`` must be plain data."""
+        """Adds a reward to the latest action, as ``ExternalEnv.log_returns`` does.
+
+        It is checked at once, and sent with the episode's next call. ``info`` may hold only
+        numbers, text, arrays, lists and dicts.
+        """
         self._external_env.calls.log_returns(
             episode_id, reward, info, step, multiagent_done_dict, truncated_dict
         )

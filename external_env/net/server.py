@@ -16,23 +16,30 @@ from external_env.net._wire import protocol as wire
 
 
 class PolicyServer(ExternalEnv):
-    """Register it and train on it like any other env; ``PolicyClient``s feed it.
+    """An env whose calls come from clients over the network. Train on it like any other env.
 
     It listens once a runner that will sample it is built, or once ``address`` is read.
 
     Args:
         action_space: A space, or for many agents a dict with each one's.
-        observation_space: Likewise.
-        host: Any but loopback needs a ``token``.
+        observation_space: The same for the observations.
+        host: The address to listen on. Any address but loopback needs a ``token``.
         port: 0 picks a free one. Several runners take this one and those after it.
-        token: What clients must show.
+        token: A secret that every client must send.
         agents: Names many agents that share the spaces.
         tls: A server context with its certificate loaded.
         client_timeout_s: A client with no connection and no request for this long has vanished,
             and its episodes end as truncated.
         limits: Changes to the fields of ``Limits``, by name.
-        options: Those of ``ExternalEnv``, with other defaults: ``strict=True``,
+        **options: Those of ``ExternalEnv``, with other defaults: ``strict=True``,
             ``max_policy_lag=1``, ``max_backlog=1000`` and ``max_concurrent=10_000``.
+
+    Raises:
+        ConfigurationError: A space or an option cannot work.
+
+    Example:
+        >>> register_env("plant", lambda context: PolicyServer(actions, observations, port=9900))
+        >>> algo = recipe("ppo").environment("plant").build_algo()
     """
 
     def __init__(

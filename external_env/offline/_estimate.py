@@ -57,17 +57,17 @@ def estimate_value(
     """
     _workers.require_count("num_runners", num_runners)
     recording, steps, unknown = open_for_estimates(path, gamma)
-    policy, tell = readable(policy), on_progress or (lambda *_: None)
+    policy, report = readable(policy), on_progress or (lambda *_: None)
     candidate, totals = Candidate(policy, recording.spaces), Totals(gamma)
     if num_runners and not unknown:
         work = functools.partial(_shard_totals, recording, gamma, num_runners)
         shards = _workers.run(work, policy, range(num_runners), num_runners, num_cpus=0)
         for done, shard in enumerate(shards, 1):
             totals.merge(shard)
-            tell(steps * done // num_runners, steps)
+            report(steps * done // num_runners, steps)
     else:
         episodes = recording.episodes(recording.batches())
-        totals = add_up(episodes, candidate.logps, gamma, lambda done: tell(done, steps))
+        totals = add_up(episodes, candidate.logps, gamma, lambda done: report(done, steps))
     _require_endings(totals)
     layouts, fitted = recording.spaces.layouts[ONLY_AGENT], None
     if len(sample := _sample_for_fitting(recording, steps)) > 1 and steps >= _FEWEST_STEPS_TO_FIT:
@@ -87,7 +87,7 @@ def estimate_value(
 def open_for_estimates(
     path: str | os.PathLike[str], gamma: float
 ) -> tuple[RecordingFiles, int, int]:
-    """Also returns the number of steps, and of those without a behaviour probability."""
+    """Returns the recording, its number of steps, and how many of those lack a probability."""
     if not 0 <= gamma <= 1:
         raise ConfigurationError(f"gamma is {gamma!r}. Pass a number from 0 to 1.")
     recording = RecordingFiles.open(path)
@@ -100,7 +100,7 @@ def add_up(
     episodes: Iterable[RecordedEpisode],
     score: Score,
     gamma: float,
-    tell: Callable[[int], object] = lambda _: None,
+    report: Callable[[int], object] = lambda _: None,
 ) -> Totals:
     totals, done = Totals(gamma), 0
 
@@ -111,7 +111,7 @@ def add_up(
     for group in _groups(filter(is_kept, episodes)):
         ids, rewards, logps = zip(*((e.eps_id, e.rewards, e.logps) for e in group), strict=True)
         totals.add(ids, rewards, list(map(np.nan_to_num, logps)), score(group))
-        tell(done := done + sum(map(len, rewards)))
+        report(done := done + sum(map(len, rewards)))
     return totals
 
 

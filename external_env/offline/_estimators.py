@@ -65,7 +65,7 @@ class Estimates(Mapping[str, Estimate]):
     reason: str = ""
     """Why that is the verdict."""
     episodes_left_out: int = 0
-    """Those that were abandoned or never ended, and so have no return."""
+    """The number of episodes that were abandoned or never ended, and so have no return."""
 
     def __getitem__(self, name: str) -> Estimate:
         return self.by_name[name]

@@ -37,18 +37,22 @@ _TASKS_PER_WORKER = 4
 
 @dataclass(frozen=True)
 class Scenario:
+    """The seed of one episode to play."""
+
     seed: int
     options: dict[str, Any] | None = None
-    """For the env's ``reset``."""
+    """The options for a gymnasium env's ``reset``."""
 
 
 @dataclass(frozen=True)
 class EpisodeResult:
+    """What came of one scenario."""
+
     seed: int
     total_reward: float
     length: int
     hash: str
-    """Of every observation, action and reward."""
+    """A hash of every observation, action and reward."""
 
 
 @dataclass(frozen=True)
@@ -70,15 +74,17 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What ``evaluate`` returns."""
+
     episodes: list[EpisodeResult]
-    """In the order of the scenarios."""
+    """One result for each scenario, in their order."""
 
     @property
     def mean_return(self) -> Comparison:
         return Comparison.of([episode.total_reward for episode in self.episodes])
 
     def minus(self, other: "Evaluation") -> Comparison:
-        """By how much this is better, scenario by scenario."""
+        """Returns the mean of the differences in return, scenario by scenario."""
         if [e.seed for e in self.episodes] != [e.seed for e in other.episodes]:
             raise ConfigurationError("Only evaluations of the same scenarios can be paired.")
         pairs = zip(self.episodes, other.episodes, strict=True)

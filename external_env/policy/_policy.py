@@ -51,6 +51,9 @@ class Policy:
             path: Where the policy is.
             seed: For the actions that ``act`` draws with ``explore=True``.
 
+        Returns:
+            A policy that is ready to act.
+
         Raises:
             ConfigurationError: There is no policy at ``path``, or it cannot be restored.
         """
@@ -68,13 +71,16 @@ class Policy:
         return self._spaces.as_declared()[1]
 
     def act(self, observation: Any, *, explore: bool = False, episode_id: Hashable = None) -> Any:
-        """Returns an action on the env's own scale.
+        """Chooses an action, on the env's own scale.
 
         Args:
             observation: As the env would pass it to ``get_action``. With many agents it is a dict
                 by agent, and so is the result.
             explore: Draw the action as in training, instead of taking the best.
             episode_id: Keeps apart the memories of a recurrent policy in several open episodes.
+
+        Returns:
+            A member of the action space.
 
         Raises:
             InvalidObservation: The observation does not fit the observation space.

@@ -52,7 +52,7 @@ def in_place_of(sampled: Value, scale: ActionScale, output: PolicyOutput) -> Val
     return tree.unflatten_as(sampled, typed)
 
 
-def as_drawn(
+def as_sampled(
     scale: ActionScale, logged: PolicyOutput, logp: np.ndarray, dist_inputs: np.ndarray | None
 ) -> tuple[np.ndarray, Any]:
     """Returns the log-probabilities and the distributions to store for actions from elsewhere.
@@ -75,9 +75,9 @@ def as_drawn(
 def one_as_drawn(
     scale: ActionScale, logged: PolicyOutput, logp: float, dist_inputs: Any
 ) -> tuple[np.float32, Any]:
-    """Is ``as_drawn`` for a single action."""
+    """Does what ``as_sampled`` does, for a single action."""
     rows = None if dist_inputs is None else np.asarray(dist_inputs)[None]
-    logps, rows = as_drawn(scale, logged, np.array([logp]), rows)
+    logps, rows = as_sampled(scale, logged, np.array([logp]), rows)
     return np.float32(logps[0]), None if rows is None else rows[0]
 
 

@@ -46,15 +46,15 @@ def export_by_agent(
     return policy
 
 
-def fixed_policy_of(agent: Agent, ask: Callable[[], str]) -> str:
+def fixed_policy_of(agent: Agent, choose: Callable[[], str]) -> str:
     """Returns an agent's policy, if ``policy_mapping_fn`` picks it without an episode."""
     try:
-        answers = {ask() for _ in range(_MAPPING_TRIALS)}
+        chosen = {choose() for _ in range(_MAPPING_TRIALS)}
     except Exception as error:
         raise refusal(f"policy_mapping_fn needs the episode ({describe(error)})") from error
-    if len(answers) > 1:
+    if len(chosen) > 1:
         raise refusal(f"policy_mapping_fn gives agent {agent!r} different policies")
-    return answers.pop()
+    return chosen.pop()
 
 
 def normalize_step(mean_std_filter: Any) -> Normalize:

@@ -48,7 +48,7 @@ def keep_details(algo: Any) -> None:
 
 
 def stop_serving(algo: Any) -> None:
-    """From another thread: gets the local runner out of ``sample()``, however silent its env."""
+    """Makes the local runner leave ``sample()``, even if its env is idle. It is thread-safe."""
     if (sampling := sampling_of(algo.env_runner)) is not None:
         sampling.state.shut_down()
 
@@ -62,11 +62,11 @@ def shut_down_all(algo: Any) -> tuple[int, list[str]]:
 def report(algo: Any, status: TrainerStatus) -> None:
     """Gives each env that is a server a copy of the status."""
 
-    def tell(runner: Any) -> None:
+    def deliver(runner: Any) -> None:
         if (sampling := sampling_of(runner)) is not None and sampling.state.server is not None:
             sampling.state.server.report(replace(status))
 
-    algo.env_runner_group.foreach_env_runner(tell, timeout_seconds=_RUNNER_TIMEOUT_S)
+    algo.env_runner_group.foreach_env_runner(deliver, timeout_seconds=_RUNNER_TIMEOUT_S)
 
 
 def _finish(runner: Any) -> tuple[int, str | None]:
@@ -78,7 +78,7 @@ def _finish(runner: Any) -> tuple[int, str | None]:
 
 
 def server_addresses(algo: Any) -> list[str]:
-    """Of an algorithm whose envs are servers."""
+    """Returns the addresses of an algorithm's servers."""
     group = algo.env_runner_group
     is_local = not group.num_remote_workers()
     return sorted(

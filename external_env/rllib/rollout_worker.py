@@ -189,7 +189,7 @@ class ExternalRolloutWorker(RolloutWorker):
 
 
 def _spaces_by_policy(config: Any, by_agent: dict[Any, tuple[Any, Any]]) -> dict[str, Any]:
-    """For the policies that declare none: the spaces of the agents that they act for."""
+    """Returns spaces for the policies that declare none, from the agents that they act for."""
     first = next(iter(by_agent.values()))
     if all(pair == first for pair in by_agent.values()):
         return dict.fromkeys(config.policies, first)

@@ -48,7 +48,7 @@ class CheckRun:
     swallowed_logs: list[Entry] = field(default_factory=list)
     """Calls of an overridden ``log_action`` that never reached the base class."""
     error: BaseException | None = None
-    """From the factory if there is no env, else from sampling."""
+    """The error of the factory if there is no env, and otherwise that of sampling."""
     loop_returned: bool = False
     timed_out: bool = False
     shutdown_problem: str | None = None

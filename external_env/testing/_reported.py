@@ -98,7 +98,7 @@ class ReportedEpisode:
 
 
 def reported_episodes(entries: list[Entry]) -> list[ReportedEpisode]:
-    """In the order that they started. Calls that raised have changed nothing."""
+    """Returns the episodes in the order that they started, leaving out calls that raised."""
     episodes: list[dict[Any, ReportedEpisode]] = []
     latest: dict[Hashable, dict[Any, ReportedEpisode]] = {}
     for entry in entries:

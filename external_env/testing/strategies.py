@@ -18,7 +18,7 @@ def spaces(max_leaves: int = 4) -> st.SearchStrategy[gym.Space[Any]]:
 
 
 def values(space: gym.Space[Any]) -> st.SearchStrategy[Any]:
-    """Members of the space."""
+    """Draws members of the space."""
 
     def sample(seed: int) -> Any:
         own = copy.deepcopy(space)

@@ -24,7 +24,7 @@ MAX_STEPS = 50_000
 def plan_training(
     given: dict[str, Any], of_job: dict[str, Any], out: Path | None, resume: Path | None
 ) -> tuple[Run, RunFolder | None, RunFolder, Job]:
-    """Is ``plan`` for an env with a loop of its own, or for a recording.
+    """Does what ``plan`` does, for an env with a loop of its own or for a recording.
 
     It also returns the job.
     """

@@ -218,6 +218,7 @@ def _sample_each_step_once(buffer: Any, steps: int) -> None:
         return MultiAgentBatch({name: SampleBatch({k: batch[k][rows] for k in batch})}, steps)
 
     buffer.sample = sample_all
+    buffer.get_metrics = dict  # They are not compared, and Ray 2.44 fails to add them up.
 
 
 def _key(*values: Any) -> bytes:

@@ -48,7 +48,7 @@ def rig(
     explore: bool = True,
     **options: Any,
 ) -> Rig:
-    """With a real network, unless ``policy`` names a mock."""
+    """Uses a real network, unless ``policy`` names a mock."""
     old_policy = PG.get_default_policy_class({"framework": "tf2" if target == "tf2" else "torch"})
     real, is_real = PGTorchRLModule if target == "new" else old_policy, policy is None
 

@@ -149,7 +149,7 @@ def _build(config: Any) -> Any:
 
 @contextmanager
 def _failing_on_error() -> Iterator[None]:
-    """That RLlib raises is the answer to the question, not a fault of the probe."""
+    """An error from RLlib counts as the probe's result, and not as a fault of the probe."""
     try:
         yield
     except Verdict:

@@ -59,7 +59,7 @@ def checkpoint(
 ) -> None:
     """Saves one and reads it back, or reads one that another side has saved."""
     folder = Path(save_to or restore_from or "")
-    answers = folder / "greedy_actions.json"
+    expected = folder / "greedy_actions.json"
     if save_to:
         serving = {"serving": "simple", "env": "CartPole-v1", "seed": 0}
         config = _targets.config_for(target, algo_name).environment(
@@ -69,13 +69,13 @@ def checkpoint(
             _targets.fix_weights(algo)  # Far from where a restore that loads nothing would start.
             algo.train()
             algo.save(str(folder))
-            answers.write_text(json.dumps(_greedy_actions(algo)))
+            expected.write_text(json.dumps(_greedy_actions(algo)))
     try:
         algo = Algorithm.from_checkpoint(str(folder))
     except Exception as error:
         raise Verdict(f"it cannot be restored: {type(error).__name__}: {error}") from error
     try:
-        changed = np.not_equal(_greedy_actions(algo), json.loads(answers.read_text())).sum()
+        changed = np.not_equal(_greedy_actions(algo), json.loads(expected.read_text())).sum()
     finally:
         algo.stop()
     if changed:

@@ -264,7 +264,7 @@ class RemoteBackend:
             if is_single or not self._has_provisional:
                 raise
             questions, is_provisional = self._in_halves(ids, encoded), True
-        delivery = self.sender.ask(
+        delivery = self.sender.request(
             outboxes, questions, until, _confirm if is_provisional else on_answer
         )
         for outbox in outboxes:
@@ -276,10 +276,10 @@ class RemoteBackend:
                     for outbox, each in zip(outboxes, encoded, strict=True):
                         outbox.add(wire.GetAction(outbox.wire_id, each, True))
             raise too_late(call.name, call.episode_ids[0])
-        for outcome in delivery.answers:
+        for outcome in delivery.responses:
             if outcome.error is not None:
                 raise self._note_refusal(outcome.error, outboxes)
-        results = [outcome.result for outcome in delivery.answers]
+        results = [outcome.result for outcome in delivery.responses]
         return results if is_single else list(itertools.chain(*results))
 
     def _in_halves(self, ids: list[Any], encoded: list[Any]) -> list[msgspec.Raw]:
@@ -309,7 +309,7 @@ class RemoteBackend:
 
     def _restart_if_left(self, delivery: Delivery) -> None:
         """The first release cannot take an action back, except by ending the episode before it."""
-        if delivery.is_left and not any(outcome.error for outcome in delivery.answers):
+        if delivery.is_left and not any(outcome.error for outcome in delivery.responses):
             for outbox in delivery.outboxes:
                 start = wire.StartEpisode(outbox.wire_id, outbox.training_enabled)
                 if outbox.error is None:
@@ -388,7 +388,7 @@ def known_logp(output: PolicyOutput, row: int) -> float | None:
 
 def _confirm(delivery: Delivery) -> None:
     """Confirms provisional actions, ahead of any reward that came while they were awaited."""
-    if not (delivery.is_left or any(outcome.error for outcome in delivery.answers)):
+    if not (delivery.is_left or any(outcome.error for outcome in delivery.responses)):
         for outbox in delivery.outboxes:
             outbox.messages.insert(0, wire.ConfirmAction(outbox.wire_id))
 

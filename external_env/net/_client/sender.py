@@ -71,7 +71,7 @@ class Delivery:
     on_answer: Callable[["Delivery"], object] | None = None
 
     @property
-    def answers(self) -> list[wire.Outcome]:
+    def responses(self) -> list[wire.Outcome]:
         return self.outcomes[len(self.held) :]
 
 
@@ -97,7 +97,7 @@ class Sender:
     def is_late(self, outbox: Outbox) -> bool:
         return outbox in self._backlog or outbox.delivery in self._left
 
-    def ask(
+    def request(
         self,
         outboxes: Sequence[Outbox],
         questions: Sequence[msgspec.Raw],

@@ -30,7 +30,7 @@ class Exchange:
 
     seq: int
     outcomes: list[wire.Outcome] = field(default_factory=list)
-    """Of the calls that have been made. If the caller hung up, a retry makes the rest."""
+    """The outcomes of the calls made so far. If the caller hung up, a retry makes the rest."""
     is_running: bool = False
     waiting: list[Callable[[], object]] = field(default_factory=list)
 
@@ -58,7 +58,7 @@ class Client:
     info_bytes: dict[Key, int] = field(default_factory=dict)
     """For each of its open episodes, the size of the infos since the last action."""
     latest: dict[int, Exchange] = field(default_factory=dict)
-    """By channel."""
+    """The latest request on each of its channels."""
     provisional: dict[Key, list[Observations]] = field(default_factory=dict)
     """The actions that it has been sent and has not confirmed."""
 

@@ -64,7 +64,7 @@ def application(handshake: Handshake) -> web.Application:
             response.force_close()
             return response
 
-    async def answer(request: web.Request, message: wire.Request) -> wire.Reply:
+    async def respond(request: web.Request, message: wire.Request) -> wire.Reply:
         link = handshake.link_of(request.transport, message.client)
         reply = await tasks.result_of(requests.handle(message, link))
         if link.has_hung_up:
@@ -81,7 +81,7 @@ def application(handshake: Handshake) -> web.Application:
 
     async def many_calls(request: web.Request) -> web.Response:
         message = wire.decode(await body_of(request), wire.Request, binary=False)
-        reply = await answer(request, message)
+        reply = await respond(request, message)
         return _failure(reply.error) if reply.error else _json(reply)
 
     async def one_call(request: web.Request) -> web.Response:
@@ -93,7 +93,7 @@ def application(handshake: Handshake) -> web.Application:
         except (msgspec.MsgspecError, ValueError) as error:
             raise errors.BadRequest(f"A header is wrong: {error}") from None
         message.calls = [call]
-        reply = await answer(request, message)
+        reply = await respond(request, message)
         failure = reply.error or reply.outcomes[0].error
         return _failure(failure) if failure else _json(reply.outcomes[0])
 
@@ -168,8 +168,8 @@ def openapi() -> dict[str, Any]:
             "content": {"application/json": {"schema": reference[kind]}},
         }
 
-    def operation(summary: str, answer: Any, body: Any = None) -> dict[str, Any]:
-        responses = {"200": content(answer, "Done"), "default": content(wire.Outcome, "An error")}
+    def operation(summary: str, result: Any, body: Any = None) -> dict[str, Any]:
+        responses = {"200": content(result, "Done"), "default": content(wire.Outcome, "An error")}
         taken = {} if body is None else {"requestBody": content(body, "JSON")}
         return {"summary": summary, "responses": responses, **taken}
 

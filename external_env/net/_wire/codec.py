@@ -60,7 +60,7 @@ class Codec:
         return {self._agents.get(name, name): value for name, value in wire.items()}
 
     def by_agent(self, wire: Any) -> Mapping[Agent, Any]:
-        """Is ``find_agents`` with a dict for one agent too, and an empty one for anything amiss."""
+        """Returns the values by agent, also for one agent. Bad input gives an empty dict."""
         if not self._has_many_agents:
             return {ONLY_AGENT: wire}
         return self.find_agents(wire) if isinstance(wire, dict) else {}

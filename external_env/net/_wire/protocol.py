@@ -39,9 +39,9 @@ class Limits:
 
     message_bytes: int = 4 * 2**20
     info_bytes: int = 2**16
-    """Of all the infos of one step."""
+    """The greatest size of all the infos of one step."""
     magnitude: float = 1e16
-    """Of a reward, and of a number where its space has no bound. Unix time in microseconds fits."""
+    """The greatest reward, or number where a space has no bound. Unix microseconds fit."""
     connections: int = 1024
     clients: int = 4096
     episodes_per_client: int = 1000

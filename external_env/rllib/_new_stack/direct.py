@@ -26,7 +26,7 @@ from external_env._core.spaces import ONLY_AGENT
 from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, Actor
 from external_env._inference.preprocessing import require_known_categories
 from external_env.rllib import _internals
-from external_env.rllib._actions import as_drawn
+from external_env.rllib._actions import as_sampled
 from external_env.rllib._new_stack import default_modules, episodes
 from external_env.rllib._new_stack.callbacks import EPISODE_CALLBACKS, has_callback
 from external_env.rllib._new_stack.exploration import Exploration
@@ -166,7 +166,7 @@ class DirectPolicy(RunnerPolicy):
             }
             start += len(event.rows)
             if POLICY_LOGP in own:
-                own[POLICY_LOGP], own[DIST_INPUTS] = as_drawn(
+                own[POLICY_LOGP], own[DIST_INPUTS] = as_sampled(
                     self._scale, output, own[POLICY_LOGP], own[DIST_INPUTS]
                 )
             event.extras = {

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from external_env.testing import check_serving_env
+from external_env.testing._report import REPLAY_RULES
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,11 @@ def test_the_dispatch_env_conforms(dispatch):
         return dispatch["DispatchServing"]({"shifts_on_the_rule": 1})
 
     report = check_serving_env(make, timeout_s=60)
-    assert {result.status.value for result in report.results} == {"passed"}, str(report)
+    # The env takes no seed, and its rule passes no probabilities.
+    others = {
+        each.rule: each.status.value for each in report.results if each.status.value != "passed"
+    }
+    assert others == dict.fromkeys([*REPLAY_RULES, "logp-matches"], "not exercised"), str(report)
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ def measure(settings: Settings, log: Path, say: Callable[[str], object]) -> Run:
                 say("A million steps")
                 worker = start("cartpole-64", "in-process")
                 worker.receive(_LIMIT_S)
-                soaked = _ask(worker, do="soak", **_SOAK)
+                soaked = _request(worker, do="soak", **_SOAK)
                 run.soak_resident_mb = soaked["resident_mb"]
                 run.soak_longest_gc_pause_ms = soaked["longest_gc_pause_ms"]
         except WorkerLost as lost:
@@ -90,7 +90,7 @@ def _rounds(
     for iteration in range(settings.iterations):
         say(f"{workload.name}: iteration {iteration + 1} of {settings.iterations}")
         rows = {
-            backend: _ask(
+            backend: _request(
                 worker,
                 do="iterate",
                 steps=workload.steps // (_PEERS_SHARE if backend in PEERS else 1),
@@ -98,13 +98,13 @@ def _rounds(
             for backend, worker in workers.items()
         }
         learner = workers.get("in-process")
-        shared = _ask(learner, do="learn") if learner else {"learning_s": None}
+        shared = _request(learner, do="learn") if learner else {"learning_s": None}
         shared |= {"iteration": iteration, "is_warmup": iteration < settings.warmup}
         yield from (
             {"workload": workload.name, "backend": b, **shared, **row} for b, row in rows.items()
         )
 
 
-def _ask(worker: Worker, **request: Any) -> dict[str, Any]:
+def _request(worker: Worker, **request: Any) -> dict[str, Any]:
     worker.send(**request)
     return worker.receive(_LIMIT_S)

@@ -51,7 +51,7 @@ class Request:
 def run(
     request: Request, say: Callable[[str], object], on_progress: Callable[[str, str], object]
 ) -> Report:
-    """``say`` hears what is worth a line, and ``on_progress`` each side's role and current check."""
+    """``say`` gets lines to print, and ``on_progress`` each side's role and current check."""
     entries = allow.read(request.allow_file) if request.allow_file else []
     sources = [sides.resolve(request.baseline), sides.resolve(request.candidate)]
     if request.candidate_changes and request.candidate == sides.CURRENT:

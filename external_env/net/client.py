@@ -290,8 +290,8 @@ class PolicyClient:
         """
         state = self._external_env
         if state.backend is not None:
-            patience_s = min(state.timeout_s or math.inf, state.pool.monitor.retry_timeout_s)
-            state.backend.close(max(patience_s, _LEAST_CLOSING_S))
+            timeout_s = min(state.timeout_s or math.inf, state.pool.monitor.retry_timeout_s)
+            state.backend.close(max(timeout_s, _LEAST_CLOSING_S))
         state.pool.close()
 
     def __enter__(self) -> "PolicyClient":

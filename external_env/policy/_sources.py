@@ -201,7 +201,9 @@ class InRllib(Source):
             assert self.spaces is not None
             with torch.random.fork_rng([]):  # Building a network must not use up random numbers.
                 env = env_without_loop(self.spaces)
-                self._runners[explore] = self._checkpoint.runner(env, explore=explore)
+                self._runners[explore] = self._checkpoint.runner(
+                    env, explore=explore, may_be_direct=False
+                )
         return self._runners[explore]
 
     def reward(self, memory: Any, reward: float) -> None:

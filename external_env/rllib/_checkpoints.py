@@ -103,11 +103,17 @@ class Checkpoint:
             config = self.config()
             return self._spaces_of_env(config) or self._spaces_as_shown(config)
 
-    def runner(self, env: ExternalEnv, *, explore: bool) -> Any:
-        """Returns a local runner, whose connectors' statistics no longer change."""
+    def runner(self, env: ExternalEnv, *, explore: bool, may_be_direct: bool = True) -> Any:
+        """Returns a local runner, whose connectors' statistics no longer change.
+
+        Args:
+            may_be_direct: With False, every action goes through RLlib's own pipeline.
+        """
         with self._explained(f" for the spaces {env.observation_space} and {env.action_space}"):
             if not self.is_old_stack:
-                return self._env_runner(env, explore)
+                config = self.config().copy(copy_frozen=False)
+                config.episodes_to_numpy &= may_be_direct  # The direct policy needs this setting.
+                return self._env_runner(config, env, explore)
             from external_env.rllib._old_stack import checkpoints
 
             return checkpoints.worker_of(self, _alone(self.config(), explore), env)
@@ -179,8 +185,8 @@ class Checkpoint:
             return Spaces.multi(dict(action), dict(observation), None)
         return Spaces.single(action, observation)
 
-    def _env_runner(self, env: ExternalEnv, explore: bool) -> Any:
-        runner = bare_runner(self.config(), env, explore=explore)
+    def _env_runner(self, config: Any, env: ExternalEnv, explore: bool) -> Any:
+        runner = bare_runner(config, env, explore=explore)
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             for relative, data in self.files.items():

@@ -1,4 +1,4 @@
-"""Puts questions to a runner's policy directly, on the caller's thread and with no sampling."""
+"""Runs a runner's policy on the caller's thread, without sampling an env."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

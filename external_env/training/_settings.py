@@ -214,7 +214,7 @@ def _flattened(document: Mapping[Any, Any]) -> dict[str, Any]:
         if name in _SECTIONS and not isinstance(value, Mapping | None):
             raise ConfigurationError(f"{key} is {brief(value)}, but it must hold settings by name.")
         for own, each in (_flattened(value or {}) if name in _SECTIONS else {name: value}).items():
-            if flat.setdefault(own, each) != each:
+            if flat.setdefault(own, each) is not each and flat[own] != each:
                 raise ConfigurationError(f"{own} is given twice, as {flat[own]!r} and {each!r}.")
     return flat
 

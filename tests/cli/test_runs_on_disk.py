@@ -152,12 +152,13 @@ def test_a_bad_server_option_gets_one_line(run, arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.extended("old")
-def test_serving_outlives_the_learner_and_the_disk(faulty, tmp_path, api_stack):
+def test_serving_outlives_the_learner_and_the_disk(faulty, tmp_path, api_stack, in_thread):
     server = faulty(
         f"serve --env CartPole-v1 --stack {api_stack} --port 0 --out run --record steps --json "
         "--checkpoint-every 0 --record-every 0.1 --limit episodes_per_client=7 --reward-window 2"
     )
     address, played = address_of(server), 0
+    logged = in_thread(server.stderr.read)  # Or the server would block on a full pipe.
     hello = json.loads(read(f"{address}/v1/hello"))
     assert (hello["limits"]["episodes_per_client"], hello["reward_window"]) == (7, 2)
 
@@ -187,8 +188,9 @@ def test_serving_outlives_the_learner_and_the_disk(faulty, tmp_path, api_stack):
     assert int(metrics['external_env_steps_dropped_total{reason="update_failed"}']) > 0
     assert float(metrics["external_env_checkpoint_age_seconds"]) >= 0
     server.terminate()
-    output, log = server.communicate()
-    assert server.returncode == 0, log
+    output, log = server.stdout.read(), logged.result()
+    assert server.wait() == 0, log
+    print(log)
     assert all(cause in log for cause in ("NaN", "the learner is broken", "No space left"))
     assert 0 < json.loads(output)["untrained_steps"] < played
     assert len(pd.read_parquet(tmp_path / "steps")) == played

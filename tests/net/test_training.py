@@ -153,7 +153,7 @@ def test_after_kill_9_serve_resumes_and_the_client_carries_on(spawn, start, tmp_
         ("--env CartPole-v1 --tls-cert none.pem", "Cannot load the certificate"),
         ("--spaces none.json", "Cannot read none.json"),
         ("--spaces spaces.json", "action_space has ['size'], but takes ['n', 'start']"),
-        ("--no-train", "needs a run or a checkpoint"),
+        ("--no-train", "needs a run, a checkpoint or a file"),
     ],
 )
 def test_bad_arguments_get_one_line(run, tmp_path, arguments, message):

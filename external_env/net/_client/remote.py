@@ -149,12 +149,12 @@ class RemoteBackend:
             outbox.is_ended = True
         self._flush(outbox)
 
-    def close(self, patience_s: float) -> None:
+    def close(self, timeout_s: float) -> None:
         """Sends what it can, and ends the open episodes as truncated."""
         with self._lock:
             was_closed, self._is_closed = self._is_closed, True
         if not was_closed:
-            self.sender.close(patience_s)
+            self.sender.close(timeout_s)
 
     # The next three methods are what differs with local inference.
 
@@ -165,7 +165,7 @@ class RemoteBackend:
         else:
             layout, values = given[0].layouts.observation, given[0].values
             encoded = [codec.encode(layout, values, row) for row in range(len(outboxes))]
-        results = self._ask(call, outboxes, encoded)
+        results = self._request_actions(call, outboxes, encoded)
         actions = {
             episode_id: self._codec.decode("action", call.name, episode_id, result)
             for episode_id, result in zip(call.episode_ids, results, strict=True)
@@ -244,28 +244,28 @@ class RemoteBackend:
                 self._give_up(outbox, error)
             raise
 
-    def _ask(self, call: Call, outboxes: list[Outbox], encoded: list[Any]) -> list[Any]:
+    def _request_actions(self, call: Call, outboxes: list[Outbox], encoded: list[Any]) -> list[Any]:
         """Returns the server's actions for each episode.
 
         Actions that may come too late, or in several replies, are provisional. The server stores
         them only once it hears that the caller has had them.
         """
         ids, until = [outbox.wire_id for outbox in outboxes], deadline.get()
-        is_provisional, on_answer = until < math.inf and self._has_provisional, None
+        is_provisional, on_response = until < math.inf and self._has_provisional, None
         if until < math.inf and not is_provisional:
             self._require_simple_episodes()
-            on_answer = self._restart_if_left
+            on_response = self._restart_if_left
         message: wire.Call = wire.GetActions(ids, encoded, is_provisional)
         if is_single := call.name == "get_action":
             message = wire.GetAction(ids[0], encoded[0], is_provisional)
         try:
-            questions = [self._pool.encode(message)]
+            requests = [self._pool.encode(message)]
         except errors.BadRequest:
             if is_single or not self._has_provisional:
                 raise
-            questions, is_provisional = self._in_halves(ids, encoded), True
+            requests, is_provisional = self._in_halves(ids, encoded), True
         delivery = self.sender.request(
-            outboxes, questions, until, _confirm if is_provisional else on_answer
+            outboxes, requests, until, _confirm if is_provisional else on_response
         )
         for outbox in outboxes:
             if outbox.error is not None:

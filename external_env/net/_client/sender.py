@@ -60,7 +60,7 @@ class Delivery:
 
     outboxes: Sequence[Outbox]
     held: list[tuple[Outbox, Any]]
-    questions: Sequence[msgspec.Raw]
+    requests: Sequence[msgspec.Raw]
     calls: list[msgspec.Raw] | None = None
     channel: Channel | None = None
     outcomes: list[wire.Outcome] = field(default_factory=list)
@@ -68,7 +68,7 @@ class Delivery:
     is_done: bool = False
     is_left: bool = False
     """Its caller no longer waits, so nobody has received its actions."""
-    on_answer: Callable[["Delivery"], object] | None = None
+    on_response: Callable[["Delivery"], object] | None = None
 
     @property
     def responses(self) -> list[wire.Outcome]:
@@ -76,7 +76,7 @@ class Delivery:
 
 
 class Sender:
-    """Any thread may use it. Only ``ask``, ``flush`` and ``close`` take the lock themselves."""
+    """Any thread may use it. Only ``request``, ``flush`` and ``close`` take the lock themselves."""
 
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool, self._monitor = pool, pool.monitor
@@ -100,13 +100,13 @@ class Sender:
     def request(
         self,
         outboxes: Sequence[Outbox],
-        questions: Sequence[msgspec.Raw],
+        requests: Sequence[msgspec.Raw],
         until: float,
-        on_answer: Callable[[Delivery], object] | None,
+        on_response: Callable[[Delivery], object] | None,
     ) -> Delivery | None:
-        """Sends the outboxes and then the questions. Returns ``None`` if it sent nothing.
+        """Sends the outboxes and then the requests. Returns ``None`` if it sent nothing.
 
-        ``on_answer`` is called under the lock, before any later call of the episodes can be sent.
+        ``on_response`` is called under the lock, before any later call of the episodes can be sent.
         """
 
         def are_free() -> bool:
@@ -117,8 +117,8 @@ class Sender:
                 return None
             if any(each.error for each in outboxes):
                 return None
-            delivery = self._pack(outboxes, questions)
-            delivery.on_answer = on_answer
+            delivery = self._pack(outboxes, requests)
+            delivery.on_response = on_response
         self._deliver(delivery, until, needs_server=True)
         return delivery
 
@@ -154,7 +154,7 @@ class Sender:
             _log.warning("Steps of the episode %s are lost: %s", brief(outbox.episode_id), error)
         self._forget_if_finished(outbox)
 
-    def close(self, patience_s: float) -> None:
+    def close(self, timeout_s: float) -> None:
         """Ends the open episodes, and waits for as long as the server keeps taking calls."""
         monitor = self._monitor
         with monitor.lock:
@@ -171,7 +171,7 @@ class Sender:
                     count = len(self.outboxes)
                     if not monitor.wait_for(
                         lambda: len(self.outboxes) < count or not self.is_behind,  # noqa: B023
-                        time.monotonic() + patience_s,
+                        time.monotonic() + timeout_s,
                         needs_server=needs_server,
                     ):
                         break
@@ -185,9 +185,9 @@ class Sender:
             for outbox in self.outboxes.values():
                 outbox.error = outbox.error or errors.EnvClosed("The client was closed.")
 
-    def _pack(self, outboxes: Sequence[Outbox], questions: Sequence[msgspec.Raw]) -> Delivery:
+    def _pack(self, outboxes: Sequence[Outbox], requests: Sequence[msgspec.Raw]) -> Delivery:
         held = [(outbox, message) for outbox in outboxes for message in outbox.take()]
-        delivery = Delivery(outboxes, held, questions)
+        delivery = Delivery(outboxes, held, requests)
         for outbox in outboxes:
             outbox.delivery = delivery
         return delivery
@@ -231,7 +231,7 @@ class Sender:
                     m if isinstance(m, wire.Call) else m.to_call(o.wire_id)
                     for o, m in delivery.held
                 )
-                delivery.calls = [*map(pool.encode, held), *delivery.questions]
+                delivery.calls = [*map(pool.encode, held), *delivery.requests]
             while len(outcomes) < len(delivery.calls):
                 if delivery.channel is None:
                     delivery.channel = pool.begin(
@@ -270,7 +270,7 @@ class Sender:
             is_start = type(message) is wire.StartEpisode
             if outcome.error is None:
                 outbox.is_started |= is_start
-            elif type(message) is not wire.GetAction:  # Nobody wanted that one's answer.
+            elif type(message) is not wire.GetAction:  # Nobody wanted that action.
                 if is_start and not delivery.is_left:  # Its caller hears of the refusal.
                     outbox.error = explained(outcome.error, [outbox])
                 error = explained(outcome.error, [outbox])
@@ -280,8 +280,8 @@ class Sender:
         for outbox in delivery.outboxes if delivery.error else ():
             assert delivery.error is not None
             self.give_up(outbox, delivery.error, is_gone=not outbox.is_started)
-        if delivery.on_answer is not None and not delivery.error:
-            delivery.on_answer(delivery)
+        if delivery.on_response is not None and not delivery.error:
+            delivery.on_response(delivery)
         delivery.is_done = True
         self._left.discard(delivery)
         for outbox in delivery.outboxes:

@@ -95,9 +95,13 @@ def _restore_filter(checkpoint: "Checkpoint", policy_id: str, policy: Any) -> No
     for connector in policy.agent_connectors.connectors:
         if hasattr(connector, "filter"):
             stored = checkpoint.unpickle("algorithm_state.pkl")["worker"]["filters"][policy_id]
-            if not hasattr(stored.running_stats, "mean"):
+            if not hasattr(stored.running_stats, "mean_array"):
                 raise ConfigurationError(f"The filter in {checkpoint.path} is for nested values.")
-            connector.filter.running_stats = stored.running_stats
+            ours, theirs = connector.filter.running_stats, stored.running_stats
+            ours.num_pushes, ours.mean_array = theirs.num_pushes, theirs.mean_array
+            # Later releases give the sum of squared deviations a name that says so.
+            name = "std_array" if hasattr(ours, "std_array") else "sum_sq_diff_array"
+            setattr(ours, name, theirs.std_array)
 
 
 def _policy_states(checkpoint: "Checkpoint") -> dict[str, Any]:

@@ -47,11 +47,12 @@ from external_env.training import _curve, _settings
 from external_env.training._config import config_for
 from external_env.training._config import resolved as resolved_settings
 from external_env.training._envs import spaces_of
+from external_env.training._events import Events
 from external_env.training._folder import Row, Run, RunFolder
 from external_env.training._launch import own_settings
 from external_env.training._settings import Job, Settings
 from external_env.training._warm_start import WarmStart
-from external_env.training._watching import Events, evaluate_and_keep_best, live_progress
+from external_env.training._watching import evaluate_and_keep_best, live_progress
 
 # How long remote runners get to finish the iteration after Ctrl-C.
 _GRACE_S = 5.0
@@ -106,9 +107,7 @@ def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: J
         freeze_what_exists()
         folder.start(run)
         _write_description(run, folder, job, resolved)
-        events = stack.enter_context(
-            closing(Events(folder.path / "tensorboard", run.history[-1].steps))
-        )
+        events = stack.enter_context(closing(Events(folder.path / "tensorboard")))
         interrupted = stack.enter_context(
             _console.interruptible(functools.partial(stop_serving, algo))
         )

@@ -1,23 +1,18 @@
-"""What can be seen of a run as it goes: progress, TensorBoard's events, and evaluations."""
+"""What can be seen of a run as it goes: its progress and its evaluations."""
 
 import datetime
 import logging
-import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
-
-import numpy as np
-import tree
-from tensorboardX import SummaryWriter
 
 from external_env import _console, offline
 from external_env._core.messages import describe
-from external_env.rllib._sampling import Progress, sampling_of
+from external_env.rllib._sampling import sampling_of
 from external_env.training._envs import env_to_evaluate
+from external_env.training._events import Events
 from external_env.training._folder import Run, RunFolder
 from external_env.training._settings import Job
 
@@ -66,46 +61,6 @@ def live_progress(algo: Any, run: Run, max_steps: int | None) -> Iterator[Callab
         finally:
             is_over.set()
             thread.join()
-
-
-class Events:
-    """Writes TensorBoard's events. A full disk stops the events, but not the run."""
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self._writer: Any = None
-        with suppress(OSError):
-            self._writer = SummaryWriter(str(folder), purge_step=first_step + 1, flush_secs=5)
-
-    def add_iteration(self, run: Run, progress: Progress, result: Mapping[str, Any]) -> None:
-        now, before = run.history[-1], run.history[max(0, len(run.history) - 2)]
-        whose = "logged_" * (run.logged_share == 1)
-        scalars: dict[str, Any] = {
-            f"episodes/{whose}mean_return": now.mean_return,
-            "episodes/count": now.episodes,
-            "episodes/logged_share": run.logged_share,
-            "speed/steps_per_second": (now.steps - before.steps)
-            / max(now.seconds - before.seconds, 0.01),
-        }
-        scalars |= {
-            f"info/{key}": total / count for key, (total, count) in progress.info_sums.items()
-        }
-        progress.info_sums.clear()
-        learners = result.get("learners") or result.get("info", {}).get("learner", {})
-        for path, value in tree.flatten_with_path(learners):
-            names = [str(name) for name in path if name not in ("default_policy", "learner_stats")]
-            if path and not str(path[0]).startswith("__"):
-                scalars["/".join(["learner", *names])] = value
-        self.add(now.steps, scalars)
-
-    def add(self, steps: int, scalars: Mapping[str, Any]) -> None:
-        for name, value in scalars.items() if self._writer else ():
-            if isinstance(value, int | float | np.number) and math.isfinite(value):
-                self._writer.add_scalar(name, float(value), steps)
-
-    def close(self) -> None:
-        if self._writer is not None:
-            with suppress(OSError):
-                self._writer.close()
 
 
 def evaluate_and_keep_best(

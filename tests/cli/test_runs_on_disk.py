@@ -190,7 +190,6 @@ def test_serving_outlives_the_learner_and_the_disk(faulty, tmp_path, api_stack, 
     server.terminate()
     output, log = server.stdout.read(), logged.result()
     assert server.wait() == 0, log
-    print(log)
     assert all(cause in log for cause in ("NaN", "the learner is broken", "No space left"))
     assert 0 < json.loads(output)["untrained_steps"] < played
     assert len(pd.read_parquet(tmp_path / "steps")) == played
@@ -216,6 +215,7 @@ def test_train_stops_at_nan_with_good_weights_and_an_earlier_checkpoint_rolls_ba
 
 @pytest.mark.slow
 @pytest.mark.parametrize("runners", [0, 2])
+@pytest.mark.extended("2")
 def test_sigterm_to_the_process_group_saves_everything(spawn, tmp_path, runners):
     options = f"--env CartPole-v1 --algo ppo --port 0 --runners {runners} --out run --record steps"
     server = spawn("serve", *options.split(), "--json")

@@ -181,6 +181,7 @@ def test_ctrl_c_saves(spawn, tmp_path, serving, sign_of_life):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("run-*.zip")), ids=lambda path: path.stem)
+@pytest.mark.extended("run-v2-ppo-new")
 def test_runs_stored_by_earlier_releases_go_on(run, tmp_path, sample):
     shutil.unpack_archive(sample, tmp_path / "old")
     before = RunFolder(tmp_path / "old").read().history

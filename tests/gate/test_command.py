@@ -124,6 +124,7 @@ def test_scaled_rewards_a_lost_flag_and_a_silent_dtype_are_each_named(run, plant
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_shifted_rewards_lost_weights_and_slow_sampling_are_each_named(run, planted, findings):
     shift = "b = call(); b['rewards'] = np.roll(b['rewards'], 1); return b"
     python = planted(

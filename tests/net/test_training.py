@@ -116,6 +116,7 @@ def stored_steps(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_after_kill_9_serve_resumes_and_the_client_carries_on(spawn, start, tmp_path, home):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

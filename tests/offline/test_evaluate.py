@@ -46,6 +46,7 @@ def test_returns_are_those_of_the_policy_on_the_scenario(checkpoint):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.extended
 def test_any_number_of_workers_gives_the_same_bits_even_if_one_is_killed(checkpoint, tmp_path):
     folder, _ = checkpoint(recipe("ppo"), *CARTPOLE)
     fuse = tmp_path / "fuse"

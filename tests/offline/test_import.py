@@ -189,6 +189,7 @@ def test_from_a_csv_through_a_clone_to_a_policy_that_beats_the_rule(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ["bc", "marwil", "cql"])
+@pytest.mark.extended("cql", "marwil")
 def test_an_offline_algorithm_learns_on_the_envs_scale_and_is_exported(private_ray, tmp_path, algo):
     levels = np.random.default_rng(0).choice([1000, 1010], 2000)
     log = {"level": levels, "valve": np.where(levels > 1005, 0.6, 0.2), "reward": 0}

@@ -189,6 +189,7 @@ def test_dqn_learns_from_a_replay(build_algo, tmp_path, learning_seed):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.extended
 def test_rllibs_bc_learns_from_a_recording_as_it_is(build_algo, tmp_path, learning_seed):
     def script(env):
         for n in range(200):

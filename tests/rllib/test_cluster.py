@@ -14,6 +14,7 @@ RUNNERS, FRAGMENT = 4, 50
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.extended
 def test_appo_learns_on_two_nodes_and_outlives_a_runner(tmp_path, learning_seed):
     # As private_ray does, which starts one node only.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")

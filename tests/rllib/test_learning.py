@@ -53,6 +53,7 @@ def test_pg(steps_to_reach_80, loop):
     assert steps_to_reach_80("pg", loop, 16_000) <= 16_000
 
 
+@pytest.mark.extended("old")
 def test_dqn_with_logged_actions(steps_to_reach_80):
     assert steps_to_reach_80("dqn", "part-off-policy", 50_000) <= 50_000
 

@@ -90,6 +90,7 @@ def test_without_masking_a_masked_action_is_served(build_algo):
 
 
 @pytest.mark.parametrize(("stack", "sees"), [("new", True), ("old", True), ("new", False)])
+@pytest.mark.extended("new-False", "old-False")
 def test_sac_learns_to_aim_with_a_fifth_of_its_actions_logged(learns, stack, sees):
     """The logged shots alone cost 0.6. Blind, the best is -2.2."""
 

@@ -1,6 +1,8 @@
 """From settings to a run, and from that run to the next."""
 
+import errno
 import json
+import os
 import shutil
 import signal
 import struct
@@ -17,6 +19,7 @@ from external_env.policy._policy import source_of
 from external_env.rllib._checkpoints import Checkpoint
 from external_env.training import train
 from external_env.training._config import config_for
+from external_env.training._events import Events
 from external_env.training._folder import RunFolder
 from external_env.training._settings import Settings, gather
 from tests.helpers import NUMBER
@@ -73,8 +76,7 @@ def test_a_mistake_in_a_file_is_named(tmp_path, line, message):
 
 
 def tags_in(folder):
-    (file,) = folder.iterdir()
-    data, tags = file.read_bytes(), set()
+    data, tags = b"".join(file.read_bytes() for file in folder.iterdir()), set()
     while data:
         (size,) = struct.unpack("<Q", data[:8])
         tags |= {each.tag for each in Event.FromString(data[12 : 12 + size]).summary.value}
@@ -173,3 +175,17 @@ def test_run_format_2_opens(tmp_path):
     assert (run.settings.normalize, len(run.evaluations)) == (True, 2)
     assert gather(tmp_path / "experiment.yaml", (), {})[0]["rllib"]["model"]["fcnet_hiddens"] == [4]
     assert Policy.load(tmp_path).act([0, 0, 0.2, 0.2]) == 1
+
+
+def test_events_go_on_after_a_full_disk(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    events = Events(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        for steps in range(100):  # That is more than a writer's queue holds.
+            events.add(steps, {"before": 1})
+    events.add(100, {"after": 1})
+    events.close()
+    assert "after" in tags_in(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box
 from ray.rllib.algorithms.ppo import PPOConfig
 
-from external_env import ConfigurationError, Policy
+from external_env import ConfigurationError, ExternalEnvWarning, Policy
 from external_env.offline import Recording, evaluate, import_logs
 from external_env.offline._import import steps, tables
 from external_env.training import train
@@ -59,6 +59,7 @@ VARIANTS = {
     .replace("OFF", "off ")
     .replace(",0\n", ",FALSE\n"),
     "thousands": CLEAN.replace("1020.5", '"1,020.5"'),
+    "typeset": GERMAN.replace(";-", ";\N{MINUS SIGN}").replace("1020", "1\N{NO-BREAK SPACE}020"),
     "newest first": HEADER + "".join(reversed(ROWS)),
     "dotted dates": GERMAN.replace("2026-03-01", "01.03.2026").replace("2026-03-13", "13.03.2026"),
     "month first": CLEAN.replace("2026-03-01", "3/1/2026").replace("2026-03-13", "3/13/2026"),
@@ -93,6 +94,11 @@ def test_a_bad_or_ambiguous_file_is_explained_and_nothing_is_written(tmp_path, t
     with pytest.raises(ConfigurationError, match=message):
         imported(tmp_path, text)
     assert [each.name for each in tmp_path.iterdir()] == ["0.csv"]
+
+
+def test_episode_names_that_differ_only_in_letter_case_draw_a_warning(tmp_path):
+    with pytest.warns(ExternalEnvWarning, match="'A' and 'a' differ only"):
+        assert imported(tmp_path, CLEAN.replace(",a,", ",A,", 1))["eps_id"].nunique() == 3
 
 
 def test_a_long_parquet_log_without_episodes_is_cut_across_batches(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,6 +42,14 @@ class Cells:
 
     def matches(self, pattern: str) -> np.ndarray:
         return np.asarray(pc.match_substring_regex(self.text, pattern))
+
+    def with_ascii_digits(self) -> "Cells":
+        """Reads a typeset minus sign, and the no-break spaces that group thousands."""
+        if not self.is_text or pc.all(pc.string_is_ascii(self.values)).as_py():
+            return self
+        signed = pc.replace_substring(self.values, "\N{MINUS SIGN}", "-")
+        grouping = "(\\d)[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+        return replace(self, values=pc.replace_substring_regex(signed, grouping, r"\1"))
 
     def is_empty(self) -> np.ndarray:
         return (

@@ -16,6 +16,7 @@ from external_env.offline._import.cells import Cells, DecimalMark, TimeFormat
 from external_env.offline._import.steps import RawRows
 
 _MOST_LABELS = 256
+_NUMERIC = ("obs", "next_obs", "action", "reward", "prob")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Columns:
             cells = iter(
                 [Cells(file, name, lines, each) for name, each in zip(names, arrays, strict=True)]
             )
-            yield {role: [next(cells) for _ in own] for role, own in self.roles.items()}
+            batch = {role: [next(cells) for _ in own] for role, own in self.roles.items()}
+            yield batch | {role: [c.with_ascii_digits() for c in batch[role]] for role in _NUMERIC}
 
 
 class TableReader:
@@ -65,7 +67,7 @@ class TableReader:
     def _survey(self, file: Path, words: dict[str, set[str]], numeric: Counter[str]) -> None:
         columns, mark, times = self._columns, DecimalMark(), None
         for batch in columns.read(file):
-            for role in "obs", "next_obs", "action", "reward", "prob":
+            for role in _NUMERIC:
                 for cells in batch[role]:
                     mark.see(cells)
             for cells in batch["action"]:

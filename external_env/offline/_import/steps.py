@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._inference.action_scale import ActionScale
 from external_env._recording import table
 from external_env._recording.writer import write_whole
-from external_env.errors import ConfigurationError
+from external_env.errors import ConfigurationError, ExternalEnvWarning
 
 _ROWS_IN_A_FILE = 65_536
 # Whole numbers that span more than so many values count as a continuous action.
@@ -120,9 +121,18 @@ class Staged:
         """Yields the rows by episode and time. DuckDB sorts on the disk if it has to."""
         settings: Any = {"memory_limit": "160MB", "threads": 1, "temp_directory": str(self._folder)}
         with duckdb.connect(config=settings | {"autoinstall_known_extensions": False}) as database:
-            query = "SELECT * FROM read_parquet(?) ORDER BY episode, time, file, line"
-            result = database.sql(query, params=[glob.escape(str(self._folder / "rows"))])
-            yield from result.to_arrow_reader(_ROWS_IN_A_FILE)
+            rows = database.read_parquet(glob.escape(str(self._folder / "rows")))
+            spellings = rows.aggregate(
+                "min(episode) AS one, max(episode) AS other", "lower(nfc_normalize(episode))"
+            )
+            for one, other in spellings.filter("one <> other").limit(1).fetchall():
+                warnings.warn(
+                    f"The episodes {one!r} and {other!r} differ only in how they are spelled, and "
+                    "are kept apart. If they are one, spell them alike and import the log again.",
+                    ExternalEnvWarning,
+                    stacklevel=4,
+                )
+            yield from rows.order("episode, time, file, line").to_arrow_reader(_ROWS_IN_A_FILE)
 
 
 class StepWriter:

@@ -1,5 +1,7 @@
 """The direct policy gives the training data of RLlib's own pipeline, and gives way when it must."""
 
+from contextlib import ExitStack
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,14 +11,16 @@ from hypothesis import strategies as st
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from external_env.rllib import ExternalEnvRunner, PGConfig
+from external_env.rllib import ExternalEnvRunner, PGConfig, recipe
 from external_env.rllib._new_stack.direct import DirectPolicy
 from external_env.rllib.pg.learner import PGTorchRLModule
-from external_env.testing._rig import build_quickly
+from external_env.testing._rig import build_quickly, sampled_steps
 from mock_envs import CountingEnv
 from serving_adapters import MultiServing, PartOffPolicyServing, SimpleServing
-from tests.helpers import policy_of
+from tests.helpers import passive_env, policy_of, wait_until_queued
 from tests.networks import Doubles, Watching
+
+pytestmark = pytest.mark.timeout(120)  # `make mutants` has a much shorter default.
 
 ACTION_SPACES = [
     gym.spaces.Discrete(3),
@@ -49,6 +53,12 @@ def contents(batches):
             yield name, getattr(episode, name).data
         for name, column in sorted(episode.extra_model_outputs.items()):
             yield name, column.data
+
+
+def assert_same(direct, general):
+    for (name, fast), (slow_name, slow) in zip(direct, general, strict=True):
+        assert (name, np.asarray(fast).dtype) == (slow_name, np.asarray(slow).dtype)
+        np.testing.assert_allclose(fast, slow, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
 @given(
@@ -86,9 +96,117 @@ def test_both_paths_give_the_same_data(
             contents(sample(config if is_fast else config.callbacks(Watching), env, is_fast))
         )
 
-    for (name, fast), (slow_name, slow) in zip(run(True), run(False), strict=True):
-        assert (name, np.asarray(fast).dtype) == (slow_name, np.asarray(slow).dtype)
-        np.testing.assert_allclose(fast, slow, rtol=1e-4, atol=1e-5, err_msg=name)
+    assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize(
+    ("algo", "normalize", "has_parts"),
+    [("ppo", True, False), ("ppo", False, True), ("ppo", True, True), ("dqn", False, True)],
+)
+def test_both_paths_preprocess_alike(algo, normalize, has_parts):
+    parts = gym.spaces.Dict([("z", gym.spaces.Discrete(3)), ("a", gym.spaces.Box(0, 9, (2,)))])
+
+    def run(is_fast):
+        simulator = CountingEnv([3, 4], payload_space=parts if has_parts else None)
+        env = PartOffPolicyServing(simulator, 0.5, seed=0)
+        config = recipe(algo, seed=0, normalize=normalize)
+        config.env_runners(explore=False, rollout_fragment_length=5)
+        return list(
+            contents(sample(config if is_fast else config.callbacks(Watching), env, is_fast))
+        )
+
+    assert_same(run(True), run(False))
+
+
+@pytest.fixture
+def runner_on():
+    with ExitStack() as runners:
+
+        def build(env, config):
+            runner = build_quickly(ExternalEnvRunner, config=config, env_creator=lambda _: env)
+            runners.callback(runner.stop)
+            return runner
+
+        yield build
+
+
+@pytest.mark.parametrize("is_logged", [False, True])
+def test_calls_that_share_a_pass_each_get_their_own_results(runner_on, in_thread, is_logged):
+    env = passive_env(gym.spaces.Box(0, 10, (1,)), gym.spaces.Box(-9, 9, (1,)))
+    runner = runner_on(env, recipe("ppo", seed=0).env_runners(explore=False))
+    numbers, executed = [-3.0, 1.0, 4.0], {}
+
+    def play(number):
+        episode = env.start_episode()
+        if is_logged:
+            env.log_action(episode, [number], [number + 5])
+        executed[number] = [number + 5] if is_logged else env.get_action(episode, [number])
+        env.end_episode(episode, [0.0])
+
+    callers = [in_thread(play, number) for number in numbers]
+    wait_until_queued(env, 6 if is_logged else 3)
+    episodes = runner.sample(num_episodes=3)
+    assert [each.result() for each in callers] == [None] * 3
+    for episode in episodes:
+        seen, (drawn,) = episode.observations.data[:1], episode.actions.data
+        outputs = runner.module.forward_exploration({"obs": torch.tensor(seen)})
+        np.testing.assert_allclose(5 + 5 * drawn, executed.pop(seen.item()), rtol=1e-5)
+        if not is_logged:
+            np.testing.assert_allclose(drawn, outputs["action_dist_inputs"][0, :1], atol=1e-6)
+        mean, log_std = outputs["action_dist_inputs"][0]
+        logp = torch.distributions.Normal(mean, log_std.exp()).log_prob(torch.tensor(drawn))
+        np.testing.assert_allclose(
+            episode.get_extra_model_outputs("action_logp", 0), logp * is_logged, atol=1e-5
+        )
+    assert not executed
+
+
+@pytest.mark.parametrize("is_logged", [False, True])
+def test_the_filter_learns_only_from_episodes_that_train(runner_on, in_thread, is_logged):
+    env = passive_env(observation_space=gym.spaces.Box(-np.inf, np.inf, (1,)))
+    runner = runner_on(env, recipe("ppo", seed=0, normalize=True))
+
+    def play():
+        for numbers, trains in ([1000.0, 2000.0], False), ([1.0, 3.0], True):
+            episode = env.start_episode(training_enabled=trains)
+            if is_logged:
+                env.log_action(episode, numbers[:1], 0)
+            else:
+                env.get_action(episode, numbers[:1])
+            env.end_episode(episode, numbers[1:])
+
+    caller = in_thread(play)
+    runner.sample(num_timesteps=1)
+    caller.result()
+    for _ in range(2):  # Asking for the inputs must not teach the filter either.
+        scaled = policy_of(runner).inputs([np.float32([[2.0], [4.0]])])
+        np.testing.assert_allclose(scaled, [[0], [2**0.5]], atol=1e-5)
+
+
+def test_dqn_explores_on_its_schedule(runner_on):
+    config = recipe("dqn", seed=0).training(epsilon=[[0, 1.0], [299, 1.0], [300, 0.0]])
+    runner = runner_on(SimpleServing(CountingEnv([1000])), config)
+
+    def share_of_greedy():
+        (episode,) = runner.sample(num_timesteps=300)
+        seen = torch.tensor(episode.get_observations(slice(1, 300)))
+        best = runner.module.compute_q_values({"obs": seen})["qf_preds"].argmax(1).numpy()
+        return np.mean(episode.get_actions(slice(1, 300)) == best)
+
+    assert 0.23 < share_of_greedy() < 0.43
+    assert share_of_greedy() == 1
+
+
+def test_random_actions_are_scored_by_the_policy(runner_on):
+    runner = runner_on(SimpleServing(CountingEnv([1000])), recipe("ppo", seed=0))
+    runner.set_state({**runner.get_state(), "weights_seq_no": 7})
+    (episode,) = runner.sample(num_timesteps=60, random_actions=True)
+    seen, actions = torch.tensor(episode.observations.data[:-1]), episode.actions.data
+    logps = runner.module.forward_exploration({"obs": seen})["action_dist_inputs"].log_softmax(1)
+    columns = episode.extra_model_outputs
+    np.testing.assert_allclose(columns["action_logp"].data, logps[range(60), actions], atol=1e-5)
+    assert (set(actions), set(columns["weights_seq_no"].data)) == ({0, 1, 2}, {7})
+    assert {step.behavior_logp for step in sampled_steps([episode])} == {None}
 
 
 @pytest.mark.parametrize(

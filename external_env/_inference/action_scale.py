@@ -62,9 +62,9 @@ class ActionScale:
         """Returns what the policy drew on the env's scale, if the space has a continuous part."""
         return self.to_env(unsquashed, clip=False) if self.layout.has_continuous else None
 
-    def to_env_logp(self, logp: Any) -> Any:
-        """The probability of a rounded action is not its density, and so is left unknown."""
-        if self._is_rounded:
+    def to_env_logp(self, logp: Any, *, is_greedy: bool = False) -> Any:
+        """Returns NaN for a rounded action, and a greedy continuous one. They have no density."""
+        if self._is_rounded or (is_greedy and self.layout.has_continuous):
             return logp * np.nan
         return logp - self.log_unsquash if self.log_unsquash else logp
 

@@ -73,7 +73,7 @@ class Actor:
             else:
                 drawn, logp = self._distribution.best(outputs), np.zeros(len(outputs), np.float32)
             extras = {DIST_INPUTS: outputs, POLICY_LOGP: logp}
-            logp = scale.to_env_logp(logp)
+            logp = scale.to_env_logp(logp, is_greedy=not self.explore)
         extras.update(zip(self._drawn_columns, drawn, strict=True))
         unsquashed = scale.unsquash(drawn)
         actions, unclipped = scale.to_env(unsquashed), scale.unclipped(unsquashed)

@@ -16,6 +16,7 @@ import pyarrow.parquet
 import tree
 
 from external_env._core.spaces import ONLY_AGENT, Spaces
+from external_env._inference.action_scale import ActionScale
 from external_env._recording import table
 from external_env.errors import ConfigurationError
 
@@ -65,10 +66,24 @@ class RecordingFiles:
         return cls(files, spaces)
 
     def count_steps(self) -> tuple[int, int]:
-        """All of them, and those whose behaviour probability is unknown."""
-        columns = (pyarrow.parquet.read_table(f, columns=["action_logp"])[0] for f in self.files)
-        steps, unknown = np.sum([(len(column), column.null_count) for column in columns], axis=0)
+        """Returns how many there are, and how many lack their behaviour's probability."""
+        steps, unknown = np.sum(list(map(self._count_steps_in, self.files)), axis=0)
         return int(steps), int(unknown)
+
+    def _count_steps_in(self, file: Path) -> tuple[int, int]:
+        logps, is_logged = pyarrow.parquet.read_table(
+            file, columns=["action_logp", "action_logged"]
+        )
+        of_policy = logps.to_numpy()[~is_logged.to_numpy()]
+        # Format version 1 gave every greedy continuous action the same made-up density.
+        actions = [each.action for each in self.spaces.layouts.values()]
+        is_made_up = any(
+            np.allclose(of_policy, -ActionScale(each, normalize=normalize).log_unsquash)
+            for each in actions
+            for normalize in (True, False)
+            if each.has_continuous
+        )
+        return len(logps), logps.null_count + is_made_up * len(of_policy)
 
     def batches(self) -> Iterator[Any]:
         for file in self.files:

@@ -17,6 +17,7 @@ from external_env.errors import ConfigurationError
 
 FORMAT_VERSION = 2
 TIME_TYPE = pa.float64()  # Unix seconds. RLlib's offline input fails on a timestamp column.
+IMPORTED = "imported-"  # The start of an imported episode's id.
 _METADATA_KEY = b"external_env"
 
 

@@ -3,10 +3,12 @@
 A command's module imports Ray only once its arguments are accepted, so that help is quick.
 """
 
+import functools
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from external_env import __version__
 from external_env._gc import collect_garbage_less_often
@@ -28,18 +30,41 @@ _BAD_ARGUMENTS = 2
 # Not every typer release exports this class.
 _UsageError = next(cls for cls in typer.BadParameter.__mro__ if cls.__name__ == "UsageError")
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-app.command()(train.train)
-app.command()(serve.serve)
-app.command()(evaluate.evaluate)
-app.command()(export.export)
-app.command("import")(import_logs.import_logs)
-app.command()(estimate.estimate)
-app.command()(check.check)
-app.command()(new.new)
-app.command()(bench.bench)
-app.command()(gate.gate)
-app.command()(gate.gate_table)
+
+class _BareFlags:
+    """Leaves out the ``<bool>`` that typer would show after a flag, as if it took a value."""
+
+    def get_params(self, context: Any) -> Any:
+        params = super().get_params(context)  # type: ignore[misc]
+        for each in params:
+            if getattr(each, "is_flag", False):
+                each.metavar = ""
+        return params
+
+
+class _Group(_BareFlags, TyperGroup):
+    pass
+
+
+class _Command(_BareFlags, TyperCommand):
+    pass
+
+
+app = typer.Typer(
+    cls=_Group, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+_add = functools.partial(app.command, cls=_Command)
+_add()(train.train)
+_add()(serve.serve)
+_add()(evaluate.evaluate)
+_add()(export.export)
+_add("import")(import_logs.import_logs)
+_add()(estimate.estimate)
+_add()(check.check)
+_add()(new.new)
+_add()(bench.bench)
+_add()(gate.gate)
+_add()(gate.gate_table)
 
 
 @app.callback(invoke_without_command=True)

@@ -35,7 +35,10 @@ def estimate(
     plot: options.Plot = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Estimate a policy's return from a recording of what others did, and say if it is better."""
+    """Estimate a policy's return from a recording of what others did, and say if it is better.
+
+    A trained policy is taken to explore, as with `evaluate --explore`, unless it is DQN.
+    """
     with redirect_stdout(sys.stderr):
         _console.quiet_libraries()
         from external_env.offline._estimate import estimate_value, warnings_of
@@ -59,6 +62,8 @@ def estimate(
         _console.print_json(fields.pop("by_name") | fields | {"warnings": warnings_of(estimates)})
     else:
         _print(estimates)
+        if Path(checkpoint).exists():
+            print("The policy is taken to explore as it did in training, unless it is DQN.")
     for text in warnings_of(estimates):
         print("Warning:", text, file=sys.stderr if as_json else sys.stdout)
     if not as_json:

@@ -97,7 +97,9 @@ def evaluate(
         try:
             results = list(map(play, policies))
         except (ServingFailed, PolicyFailed, InvalidCall) as error:
-            traceback.print_exception(error.__cause__ or error)
+            cause = error.__cause__ or error
+            # A refused call's message names the mistake. Its traceback shows only our code.
+            traceback.print_exception(cause, limit=0 if isinstance(cause, InvalidCall) else None)
             raise typer.Exit(3) from None
     difference = results[0].minus(results[1]) if against else None
     if as_json:

@@ -28,7 +28,7 @@ class Framework(str, enum.Enum):
 def gate(
     tests: Annotated[
         list[str] | None,
-        typer.Argument(help="Your own tests, to run on both sides.", metavar="[PYTEST_PATHS]..."),
+        typer.Argument(help="Your own tests, to run on both sides.", metavar="PYTEST_PATH"),
     ] = None,
     candidate: Annotated[
         str | None,

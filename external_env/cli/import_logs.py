@@ -16,7 +16,7 @@ def import_logs(
     files: Annotated[
         list[Path],
         typer.Argument(
-            help="CSV or Parquet tables, logs of RLlib's, or folders of them.", metavar="FILE..."
+            help="CSV or Parquet tables, logs of RLlib's, or folders of them.", metavar="FILE"
         ),
     ],
     out: Annotated[Path, typer.Option(help="The folder for the recording.", metavar="DIR")],
@@ -100,7 +100,8 @@ def import_logs(
         spaces=described.as_declared() if described else None, episode_steps=episode_steps,
         decimal=decimal, time_format=time_format, encoding=encoding,
     )  # fmt: skip
-    print(f"Wrote {imported.steps:,} steps in {imported.episodes:,} episodes to {out}.")
+    episodes = "1 episode" if imported.episodes == 1 else f"{imported.episodes:,} episodes"
+    print(f"Wrote {imported.steps:,} steps in {episodes} to {out}.")
     print(f"Observation space: {imported.observation_space}")
     print(f"Action space: {imported.action_space}")
     for column, words in imported.labels.items():

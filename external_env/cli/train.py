@@ -20,8 +20,9 @@ def train(
         str | None,
         options.setting(
             "serving",
-            "Your serving env as module:attribute, or one of the loops simple, part-off-policy, "
-            "off-policy and multi.",
+            "Your serving env as module:attribute, or a ready-made loop around --env: simple asks "
+            "for every action, off-policy logs its own, part-off-policy does both, and multi plays "
+            "several episodes at once.",
             metavar="NAME",
         ),
     ] = None,

@@ -24,8 +24,7 @@ from external_env.policy._policy import Policy, as_policy, portable, reseed, sou
 from external_env.policy._sources import Chance, Networks, Rule
 
 _MOST_ACTIONS = 64
-# A continuous distribution stands as so many draws, or if it cannot be drawn from, weighted
-# guesses.
+# So many draws stand for a continuous distribution, or guesses if it cannot be drawn from.
 _DRAWS, _GUESSES = 4, 32
 
 

@@ -101,10 +101,8 @@ def fit(
             dr = _doubly_robust(data, model, held_out, ratios, gamma)
         steps = np.sum(gamma ** np.arange(data.horizons.max()))
         low, high = steps * min(data.rewards.min(), 0), steps * max(data.rewards.max(), 0)
-        is_stable = (
-            bool(low - margin - 1e-6 * steps <= value <= high + margin + 1e-6 * steps)
-            and margin < np.inf
-        )
+        slack = min(margin, 0.1 * (high - low)) + 1e-6 * steps
+        is_stable = bool(low - slack <= value <= high + slack and margin < np.inf)
         fqe = around(value, margin + 1e-4 * (high - low), model.effective_share() * len(episodes))
     return Fitted(fqe, dr, _coverage(data), is_stable)
 
@@ -130,9 +128,7 @@ class _Model:
             )
 
     def _solve(self, without: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the reward's weights, the matrix from one Q's weights to the next, and a Gram
-        matrix.
-        """
+        """Returns the reward's weights, the map from one Q's weights to the next, and X'X."""
         kept = [each for group, each in enumerate(self._sums) if group != without]
         gram, rewarded, inner, onward = (np.sum(each, axis=0) for each in zip(*kept, strict=True))
         ridge = _RIDGE * len(self.taken) * np.eye(len(gram))

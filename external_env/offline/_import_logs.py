@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from external_env._core.spaces import Spaces
+from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._recording.reader import files_in
 from external_env.errors import ConfigurationError
 
@@ -94,6 +94,8 @@ def import_logs(
     paths, words = _files(files), dict[str, list[str]]()
     rows: Iterable[steps.RawRows] = itertools.chain.from_iterable(map(rllib_logs.read, paths))
     if roles["obs"]:
+        if spaces:
+            _order_by_keys(roles, Spaces.single(*spaces))
         rows = reader = TableReader(
             paths, Columns(roles, encoding, decimal, time_format, _listed(labels))
         )
@@ -118,6 +120,17 @@ def import_logs(
     except OSError as error:
         raise ConfigurationError(f"Cannot write to {out}: {error.strerror or error}.") from error
     return Imported(writer.steps, writer.episodes, *described.as_declared(), words)
+
+
+def _order_by_keys(roles: dict[str, list[str]], spaces: Spaces) -> None:
+    from external_env.offline._import.keys import order_for
+
+    layouts = spaces.layouts[ONLY_AGENT]
+    of_obs = order_for(layouts.observation, roles["obs"], "--obs")
+    of_action = order_for(layouts.action, roles["action"], "--action")
+    for role, order in ("obs", of_obs), ("next_obs", of_obs), ("action", of_action):
+        if len(roles[role]) == len(order):
+            roles[role] = [roles[role][i] for i in order]
 
 
 def _listed(names: Names) -> list[str]:

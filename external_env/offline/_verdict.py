@@ -66,8 +66,7 @@ def conclude(
 def _uncovered(coverage: float) -> str:
     return (
         f"The log does not cover the policy: {1 - coverage:.1%} of what it would do was never "
-        "tried "
-        f"in such states, so the coverage is {coverage:.1%}. Record with more exploration."
+        f"tried in such states, so the coverage is {coverage:.1%}. Record with more exploration."
     )
 
 
@@ -102,7 +101,7 @@ def _doubts_about_the_fit(
     if fitted.coverage < _LEAST_COVERAGE and "fqe" not in doubts:
         reasons.append(_uncovered(fitted.coverage))
     if not fitted.is_stable:
-        reasons.append("The fitted action values do not settle, so the model cannot be relied on.")
+        reasons.append("The fitted model gives a value that the recorded rewards cannot add up to.")
     elif fqe.ess < _FEWEST_FITTED:
         reasons.append(
             f"The overlap is too thin for a fitted model: the states that the policy would reach "

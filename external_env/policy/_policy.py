@@ -230,11 +230,13 @@ def require_fit(own: Spaces, spaces: Spaces, *, is_exact: bool = False) -> None:
     for agent, layouts in spaces.layouts.items():
         trained = own.layouts.get(own.key(agent))
         if own.is_multi_agent != spaces.is_multi_agent or not (trained and fits(trained, layouts)):
+            given, stored = (
+                "actions in {} and observations in {}".format(*each.as_declared())
+                for each in (spaces, own)
+            )
             raise ConfigurationError(
-                f"The policy cannot be restored for the spaces {spaces.as_declared()}, because it "
-                f"was trained with {own.as_declared()}. Each pair is the action space and the "
-                "observation space. If it was trained on an imported log, import that with "
-                "--spaces."
+                f"The policy cannot be restored for the spaces here, which have {given}. It was "
+                f"trained with {stored}. If it comes from a log, import that with --spaces."
             )
 
 

@@ -23,7 +23,7 @@ _LARGEST_DRIFT = 20.0
 
 
 def chosen(
-    scale: ActionScale, drawn: Value, for_env: Value, logp: float, version: int
+    scale: ActionScale, drawn: Value, for_env: Value, logp: float, version: int, *, is_greedy: bool
 ) -> PolicyOutput:
     """Describes an action from RLlib's connectors. ``drawn`` is on the policy's scale."""
     layout = scale.layout
@@ -38,7 +38,8 @@ def chosen(
         # A connector of the user's may have changed the action, so only clipping is undone.
         if all(leaf.contains(r).all() for leaf, r in zip(layout.leaves, unclipped, strict=True)):
             unclipped = None
-    return PolicyOutput(actions, float(scale.to_env_logp(logp)), version, unclipped)
+    logp = float(scale.to_env_logp(logp, is_greedy=is_greedy))
+    return PolicyOutput(actions, logp, version, unclipped)
 
 
 def in_place_of(sampled: Value, scale: ActionScale, output: PolicyOutput) -> Value:

@@ -213,10 +213,14 @@ def check_recording(
     """
     _require_steps(steps)
     require_reasons(expect, DATA_RULES)
-    spaces, reported = read_recording(path, steps or _LONGER * _DEFAULT_STEPS)
+    spaces, reported, has_last_observations = read_recording(
+        path, steps or _LONGER * _DEFAULT_STEPS
+    )
     groups = list(steps_by_spaces(spaces, reported, 0))
     findings = [*data.check(groups, knows_calls=False, infers_effects=True)]
     findings += endings.check_closed(reported)
+    if not has_last_observations:
+        findings = [each for each in findings if each.rule != "last-observation"]
     results = summarise(DATA_RULES, findings, expect, str(path))
     return Report(results, *_seen(reported), strict)
 

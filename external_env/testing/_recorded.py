@@ -4,17 +4,24 @@ import itertools
 import os
 from typing import Any
 
+import numpy as np
+import tree
+
 from external_env._core.spaces import Spaces
 from external_env._recording.reader import RecordingFiles
+from external_env._recording.table import IMPORTED
 from external_env.testing._call_log import Entry
 from external_env.testing._reported import ReportedEpisode, ReportedStep
 
 
 def read_recording(
     path: str | os.PathLike[str], steps: int
-) -> tuple[Spaces, list[ReportedEpisode]]:
-    """Returns the spaces, and the trajectories of the first ``steps`` steps."""
-    files = RecordingFiles.open(path)
+) -> tuple[Spaces, list[ReportedEpisode], bool]:
+    """Returns the spaces, the first steps' trajectories, and whether their ends were observed.
+
+    An imported log may lack its episodes' last observations, and then repeats the ones before.
+    """
+    files, has_last_observations = RecordingFiles.open(path), True
     serials: dict[str, int] = {}
     trajectories: dict[tuple[str, Any], ReportedEpisode] = {}
     for row in itertools.islice(files.rows(), steps):
@@ -24,7 +31,10 @@ def read_recording(
             start = _entry(path, row, "start_episode")
             trajectories[key] = ReportedEpisode(start, row["agent_id"], serial=serial)
         _add_step(trajectories[key], path, row)
-    return files.spaces, list(trajectories.values())
+        if row["eps_id"].startswith(IMPORTED) and row["truncateds"]:
+            pairs = zip(tree.flatten(row["obs"]), tree.flatten(row["new_obs"]), strict=True)
+            has_last_observations &= not all(np.array_equal(*pair) for pair in pairs)
+    return files.spaces, list(trajectories.values()), has_last_observations
 
 
 def _add_step(trajectory: ReportedEpisode, path: object, row: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import fnmatch
 import functools
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -34,6 +35,11 @@ _SET_OTHERWISE = {
         ["env_runner_cls", "algo_class", "observation_space", "action_space"], "serving"
     ),
     **{"policy_mapping_fn": "policies", "num_aggregator_actors_per_learner": "aggregators"},
+}
+# RLlib takes any number for these, and then trains nonsense.
+_RANGES = {
+    **dict.fromkeys(["gamma", "lambda_", "tau", "epsilon"], (0, 1)),
+    **dict.fromkeys(["lr", "actor_lr", "critic_lr", "alpha_lr", "clip_param"], (0, math.inf)),
 }
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _RENAMED = {"framework": "framework_str", "callbacks": "callbacks_class"}
@@ -89,9 +95,7 @@ def apply(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolved(config: Any, settings: Settings) -> dict[str, Any]:
-    """Returns every plain setting that is not RLlib's default, whether the recipe or the user set
-    it.
-    """
+    """Returns every plain setting that the recipe or the user has changed from RLlib's default."""
     defaults, ours = _known(type(config)()), {*_SET_OTHERWISE, *map(str, OWN_KEYS), "log_level"}
     ours |= {"num_env_runners", "observation_filter", "train_batch_size_per_learner"}
     differing = {
@@ -181,6 +185,9 @@ def _like(name: str, default: Any, value: Any) -> Any:
     if not is_right:
         kind = kind or ("settings by name" if isinstance(default, dict) else "a number")
         raise ConfigurationError(f"{name} is {brief(value)}, but it must be {kind}.")
+    low, high = _RANGES.get(name, (-math.inf, math.inf))
+    if isinstance(value, int | float) and not low <= value <= high:
+        raise ConfigurationError(f"{name} is {value}, but it must be from {low} to {high}.")
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) > 1
     return int(value) if is_whole and not isinstance(default, float) else value
 

@@ -141,21 +141,26 @@ def plan(
         raise ConfigurationError(f"This run can be resumed only by `external-env {other}`.")
     for name, value in given.items():
         stored = getattr(run.settings, name)
-        if name == "rllib" and source is not None:  # The run's own file has the recipe's too.
+        if name != "rllib":
+            _require_unchanged(f"--{name.replace('_', '-')}", stored, value)
+        elif source is not None:  # The run's own file has the recipe's settings too.
             stored = merge(own_settings(source), stored)
-        if (merge(stored, value) if name == "rllib" else value) != stored:
-            raise ConfigurationError(
-                "The run to resume has "
-                f"{'--set' if name == 'rllib' else '--' + name.replace('_', '-')} "
-                f"{stored}, not {value}. Leave the option out, or start a new run in another "
-                "--out, with --init-from to keep the weights."
-            )
+            for key, each in merge(stored, value).items():
+                _require_unchanged(key, stored.get(key, "at its default"), each)
     settings = run.settings
     if settings.aggregators and (
         settings.algo not in ("appo", "impala") or settings.stack == "old"
     ):
         raise ConfigurationError("--aggregators is for --algo appo or impala, on the new stack.")
     return run, source, folder or _new_folder(run.settings.algo)
+
+
+def _require_unchanged(name: str, stored: Any, given: Any) -> None:
+    if given != stored:
+        raise ConfigurationError(
+            f"The run to resume has {name} {stored}, not {given}. Leave that out, or start a new "
+            "run in another --out, with --init-from to keep the weights."
+        )
 
 
 def own_settings(folder: RunFolder) -> dict[str, Any]:

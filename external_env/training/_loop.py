@@ -129,7 +129,7 @@ def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: J
     return Outcome(
         None if stop_return is None else goal.reached(loop.progress),
         stopped_by if is_saved and not problems else "error",
-        loop.status.steps_dropped + waiting,
+        loop.status.steps_dropped + (0 if run.settings.recording else waiting),
         is_saved,
     )
 

@@ -35,9 +35,9 @@ def live_progress(algo: Any, run: Run, max_steps: int | None) -> Iterator[Callab
     def refresh() -> None:
         nonlocal shown
         steps = run.history[-1].steps
-        if (
-            sampling := sampling_of(algo.env_runner)
-        ) is not None:  # Its batch may be far from full.
+        sampling = sampling_of(algo.env_runner)
+        # The next batch may be far from full. A recording is just read ahead.
+        if sampling is not None and not run.settings.recording:
             steps += sampling.progress.steps + sampling.state.collector.count_untaken()
         rate = (steps - first_steps) / max(time.monotonic() - started, 1e-3)
         text = f"{steps:,} steps, {run.describe().partition(' steps, ')[2]}"

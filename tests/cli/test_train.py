@@ -69,6 +69,7 @@ def test_help_does_not_import_ray(run):
     result = run("train", "--help", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert (result.returncode, "--stop-return" in result.stdout) == (0, True)
+    assert "<bool>" not in result.stdout
     assert imported & {"typer", "ray", "torch"} == {"typer"}
 
 

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pytest
 from gymnasium.spaces import Box, Discrete, Tuple
 from scipy import stats
 
-from external_env import ExternalEnvWarning
+from external_env import ConfigurationError, ExternalEnvWarning
 from external_env.offline import Recording, estimate_value, record_only
 from external_env.offline._estimators import Totals
 from external_env.rllib import recipe
@@ -94,6 +95,23 @@ def test_a_policy_with_mixed_actions_gives_its_own_recording_weights_of_one(
     runner.sample()
     runner.stop()
     assert estimate_value(tmp_path / "steps", folder)["is"].value == pytest.approx(3, rel=1e-4)
+
+
+@pytest.mark.parametrize("may_be_direct", [True, False])
+def test_a_greedy_continuous_action_has_no_density(checkpoint, api_stack, tmp_path, may_be_direct):
+    space, steps = Box(0, 10, (1,)), tmp_path / "steps"
+    folder, _ = checkpoint(recipe("pg", stack=api_stack), space)
+    env = Script(lambda env: [play(env, [1, 2]) for _ in range(30)], space, STATE, record_to=steps)
+    runner = Checkpoint.read(folder).runner(env, explore=False, may_be_direct=may_be_direct)
+    runner.sample()
+    runner.stop()
+    assert pd.read_parquet(steps)["action_logp"].isna().tolist() == [True] * 60
+    for file in steps.iterdir():  # As format version 1 stored it.
+        table = pyarrow.parquet.read_table(file)
+        place, made_up = table.column_names.index("action_logp"), [[-np.log(5)] * len(table)]
+        pyarrow.parquet.write_table(table.set_column(place, "action_logp", made_up), file)
+    with pytest.raises(ConfigurationError, match="60 of the 60 steps"):
+        estimate_value(steps, folder)
 
 
 @pytest.mark.parametrize("flushes", [False, True])

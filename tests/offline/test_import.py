@@ -10,6 +10,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from external_env import ConfigurationError, ExternalEnvWarning, Policy
 from external_env.offline import Recording, evaluate, import_logs
 from external_env.offline._import import steps, tables
+from external_env.testing import check_recording
 from external_env.training import train
 from tests.training import plants
 
@@ -211,3 +212,52 @@ def test_an_offline_algorithm_learns_on_the_envs_scale_and_is_exported(private_r
     Policy.load(tmp_path / "run").export(tmp_path / "policy.onnx")
     policy = Policy.load(tmp_path / "policy.onnx")
     assert [policy.act([level])[0] for level in (1000, 1010)] == pytest.approx([0.2, 0.6], abs=0.1)
+
+
+def numbered(tmp_path, times):
+    rows = "".join(f"{time},a,{i},OFF,1,0\n" for i, time in enumerate(times))
+    return imported(tmp_path, HEADER + rows)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_hour_that_comes_twice_in_autumn_is_not_shuffled(tmp_path, step):
+    clocks = ["01:30", "02:00", "02:40", "02:10", "02:50", "03:00", "05:00", "06:00"]
+    with pytest.raises(ConfigurationError, match="an hour comes twice"):
+        numbered(tmp_path, [f"25.10.2026 {each}" for each in clocks][::step])
+    zoned = [f"2026-10-25T{each}+0{2 if i < 3 else 1}:00" for i, each in enumerate(clocks)]
+    assert np.hstack(numbered(tmp_path, zoned[::step])["obs"]).tolist() == [*range(8)][::step]
+
+
+@pytest.mark.parametrize("unit", [1, 10**3, 10**6, 10**9])
+def test_times_in_any_unit_keep_their_order(tmp_path, unit):
+    elapsed = numbered(tmp_path, [20 * i * unit for i in range(8)])
+    assert np.hstack(elapsed["obs"]).tolist() == list(range(8))
+    unix = numbered(tmp_path, [(1_800_000_000 + i) * unit for i in range(3)])
+    assert (unix["time"] - 1_800_000_000).tolist() == pytest.approx([0, 1, 2], abs=1e-5)
+
+
+def test_columns_go_to_the_keys_that_they_are_named_after(tmp_path):
+    text, number = "Temp (°C),flow_1,flow_2,x,mode,comfort\n60,1,2,3,OFF,1\n", Box(0, 99, (1,))
+    spaces = gym.spaces.Discrete(2), gym.spaces.Dict(temp=number, flow=Box(0, 99, (2,)))
+    spaces = spaces[0], gym.spaces.Dict(dict(spaces[1]))  # Built from a dict, it sorts its keys.
+    options = {"spaces": spaces, "episode": None, "time": None, "terminated": None}
+    (seen,) = imported(tmp_path, text, obs="Temp (°C),flow_1,flow_2", **options)["obs"]
+    assert (seen["temp"].tolist(), seen["flow"].tolist()) == ([60], [1, 2])
+    with pytest.warns(ExternalEnvWarning, match=r"x, flow_1, flow_2 fill observation\['flow'\]"):
+        imported(tmp_path, text, obs="x,flow_1,flow_2", **options)
+
+
+def test_a_correct_log_passes_the_data_rules(tmp_path):
+    rng, rows = np.random.default_rng(0), []
+    for episode in range(100):
+        level = rng.uniform(3, 8)
+        for t in range(12):  # The cost fades to 0, and the last observation is not logged.
+            push = min(level, rng.uniform(0.8, 1))
+            rows.append(f"{t},{episode},{level + rng.normal(0, 0.1)},{push},{push - level},0\n")
+            level -= push
+    imported(tmp_path, HEADER + "".join(rows))
+    statuses = {r.rule: r.status.value for r in check_recording(tmp_path / "out 0").results}
+    assert (statuses["rewards-present"], statuses["last-observation"]) == (
+        "passed",
+        "not exercised",
+    )

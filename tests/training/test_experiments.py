@@ -64,6 +64,8 @@ def test_set_outranks_the_file(tmp_path):
         ("fcnet_hiddens: [4]", "Did you mean 'model.fcnet_hiddens'"),
         ("  fcnet_activaton: relu", "Did you mean 'fcnet_activation'"),
         ("gamma: 0,9", "must be a number"),
+        ("gamma: 99", "must be from 0 to 1"),
+        ("clip_param: -1", "must be from 0"),
         ("lr: 0.1", "duplicate key"),
         ("env_runner_cls: x", "follows from serving"),
         ("seed: many", "Expected `int"),

@@ -148,8 +148,7 @@ class TableReader:
     def _times(self, cells: Cells, file: Path) -> np.ndarray:
         time_format = self._time_formats[file]
         if time_format is None and not pa.types.is_temporal(cells.values.type):
-            numbers = cells.numbers(self._decimals[file])[:, 0]
-            return np.where(numbers > 1e11, numbers / 1000, numbers)  # Unix time in milliseconds.
+            return cells.numbers(self._decimals[file])[:, 0]
         seconds = cells.seconds(time_format if cells.is_text else None)
         cells.require(np.isfinite(seconds), f"a time in the format {time_format!r}")
         return seconds

@@ -20,12 +20,11 @@ from external_env._inference.action_scale import ActionScale
 from external_env._recording import table
 from external_env._recording.writer import write_whole
 from external_env.errors import ConfigurationError, ExternalEnvWarning
+from external_env.offline._import.times import RepeatedHour, unix_seconds
 
 _ROWS_IN_A_FILE = 65_536
 # Whole numbers that span more than so many values count as a continuous action.
 _MOST_CATEGORIES = 32
-# A smaller number in the time column only orders the rows. It is the Unix time of 1973.
-_EARLIEST_TIME = 1e8
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,7 @@ class Staged:
 
     def in_order(self) -> Iterator[Any]:
         """Yields the rows by episode and time. DuckDB sorts on the disk if it has to."""
-        settings: Any = {"memory_limit": "160MB", "threads": 1, "temp_directory": str(self._folder)}
+        settings: Any = {"memory_limit": "120MB", "threads": 1, "temp_directory": str(self._folder)}
         with duckdb.connect(config=settings | {"autoinstall_known_extensions": False}) as database:
             rows = database.read_parquet(glob.escape(str(self._folder / "rows")))
             spellings = rows.aggregate(
@@ -145,7 +144,7 @@ class StepWriter:
         self._staged, self._spaces, self._episode_steps = staged, described, episode_steps
         self._layouts = described.layouts[ONLY_AGENT]
         self._scale = ActionScale(self._layouts.action, normalize=True) if is_normalized else None
-        self._t = 0
+        self._t, self._repeated_hour = 0, RepeatedHour()
 
     def write(self, folder: Path) -> None:
         held: list[Any] = []
@@ -156,6 +155,12 @@ class StepWriter:
             held = rows.slice(count).to_batches()
             if count and len(steps := self._steps(rows, count)):
                 write_whole(steps, folder / f"imported-{number:08}.parquet")
+        if place := self._repeated_hour.place:
+            raise ConfigurationError(
+                f"{self._staged.files[place[0]]}, after line {place[1]}: an hour comes twice, as "
+                "it does when summer time ends. Leave out --time if the rows are in order, or give "
+                "the times with their offset from UTC."
+            )
 
     def _steps(self, rows: Any, count: int) -> Any:
         def column(name: str) -> np.ndarray:
@@ -181,7 +186,10 @@ class StepWriter:
         t, is_end = self._number(is_end)
         serials = self.episodes + np.cumsum(is_end) - is_end
         self.steps, self.episodes = self.steps + len(kept), self.episodes + int(is_end.sum())
-        times, logps = column("time")[kept], column("logp")[kept]
+        times, files, lines = unix_seconds(column("time")), column("file"), column("line")
+        pairs = np.flatnonzero((goes_on & (files == np.roll(files, -1)))[:count])
+        self._repeated_hour.see(times[pairs], files[pairs], lines[pairs], lines[pairs + 1])
+        times, logps = times[kept], column("logp")[kept]
         where = rows.select(["file", "line"]).take(kept)
         drawn = self._parts(self._layouts.action, matrix("a"), kept)
         if self._scale is not None:
@@ -199,7 +207,10 @@ class StepWriter:
         )
         columns = {
             "eps_id": pa.array(
-                [f"imported-{i}:{n}" for i, n in zip(serials.tolist(), names[kept], strict=True)],
+                [
+                    f"{table.IMPORTED}{i}:{n}"
+                    for i, n in zip(serials.tolist(), names[kept], strict=True)
+                ],
                 pa.string(),
             ),
             "obs": table.to_array(self._layouts.observation, observations),
@@ -214,7 +225,7 @@ class StepWriter:
             "weights_version": pa.nulls(len(kept), pa.int64()),
             "training_enabled": np.ones(len(kept), bool),
             "infos": pa.repeat("{}", len(kept)),
-            "time": pa.array(times, table.TIME_TYPE, mask=~(times > _EARLIEST_TIME)),
+            "time": pa.array(times, table.TIME_TYPE, mask=np.isnan(times)),
             "abandoned": np.zeros(len(kept), bool),
         }
         if self._layouts.action.has_continuous:

@@ -95,8 +95,7 @@ def _read_csv(opened: Any, file: Path, names: Sequence[str]) -> Iterator[Rows]:
         if len(row) < width or "".join(row[width:]).strip():
             raise ConfigurationError(
                 f"{file}, line {line}, has {len(row)} cells, but the header has {width}. Remove "
-                "the "
-                "line, or put quotes around cells that hold the separator."
+                "the line, or put quotes around cells that hold the separator."
             )
         lines.append(line)
         rows.append(pick(row))

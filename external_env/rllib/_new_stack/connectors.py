@@ -152,7 +152,8 @@ class ConnectorPolicy(RunnerPolicy):
             output = PolicyOutput(self._exploration.random_action(layouts.action), version=version)
         if output is None:
             logp = extras.get(Columns.ACTION_LOGP, math.nan)
-            output = _actions.chosen(scale, action, for_env, logp, version)
+            is_greedy = not self._exploration.is_on
+            output = _actions.chosen(scale, action, for_env, logp, version, is_greedy=is_greedy)
         else:
             action = _actions.in_place_of(action, scale, output)
             if Columns.ACTION_LOGP in extras:

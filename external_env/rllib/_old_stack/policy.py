@@ -175,7 +175,8 @@ class OldStackPolicy(RunnerPolicy):
             output, scale = event.logged, self._sampling.formats[event.trajectory.layouts].action
             if output is None:
                 logp, version = self._true_logp(policy, extras), int(policy.num_grad_updates)
-                output = _actions.chosen(scale, action, for_env, logp, version)
+                is_greedy = not self._sampling.config.explore
+                output = _actions.chosen(scale, action, for_env, logp, version, is_greedy=is_greedy)
             else:
                 action = _actions.in_place_of(action, scale, output)
                 extras = _rescored(policy, track, extras, scale, output, action)

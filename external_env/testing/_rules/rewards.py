@@ -83,9 +83,10 @@ def _last_reward(steps: Steps) -> Iterator[Result]:
     is_missing = ~is_paid & (is_cut | (steps.num_reward_calls == 0))
     for finals in steps.is_final & is_cut, steps.is_final & ~is_cut:
         is_always = finals.sum() >= 5 and is_missing[finals].all()
-        usual = share(
-            ((steps.num_reward_calls > 0) if not is_cut[finals].any() else is_paid)[~steps.is_final]
-        )
+        has_reward = is_paid if is_cut[finals].any() else steps.num_reward_calls > 0
+        # A cost may also fade to 0 as the episode goes on.
+        just_before = steps.previous(has_reward)[finals & (steps.t > 0)]
+        usual = min(share(has_reward[~steps.is_final]), share(just_before))
         if is_always and usual > 0.6 and (1 - usual) ** finals.sum() < 1e-6:
             yield suspect(
                 "rewards-present",

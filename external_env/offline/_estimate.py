@@ -76,9 +76,8 @@ def estimate_value(
         raise ConfigurationError(
             f"{unknown} of the {steps} steps in {path} have no behaviour probability. Without "
             f"those, an estimate needs {_FEWEST_STEPS_TO_FIT} steps or more, in several "
-            "episodes of "
-            f"up to {LONGEST_EPISODE:,} steps. Pass action_logp to log_action(), or import the log "
-            "with --episode-steps."
+            f"episodes of up to {LONGEST_EPISODE:,} steps. Pass action_logp to log_action(), or "
+            "import the log with --episode-steps."
         )
     is_discrete = not layouts.action.has_continuous
     return warned(conclude(totals, fitted, has_probabilities=not unknown, is_discrete=is_discrete))

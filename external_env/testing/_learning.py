@@ -102,8 +102,7 @@ def assert_learns(
     if not trained.mean() - random.mean() > max(min_gain, _SIGNIFICANT * error):
         raise AssertionError(
             f"After {steps:,} steps, {algo.upper()} scores {trained.mean():.4g} and a random "
-            "policy "
-            f"{random.mean():.4g}. It must lead by more than "
+            f"policy {random.mean():.4g}. It must lead by more than "
             f"{max(min_gain, _SIGNIFICANT * error):.3g}. Check that the logged rewards rise and "
             "fall with the score, or train for longer."
         )

@@ -121,7 +121,10 @@ class Steps:
         """Predicts every target with a forest fitted on those ``rows`` in the other half."""
         agents = np.unique([repr(each.agent) for each in self.trajectories], return_inverse=True)[1]
         inputs = np.column_stack([standardised(inputs), agents[self.owner]])
-        half = (self.owner if len(self.lengths) >= 20 else np.arange(len(self)) // 25) % 2 == 0
+        # Whole episodes go to one half, so that each half has steps of every agent.
+        episodes = np.unique([each.serial for each in self.trajectories], return_inverse=True)[1]
+        groups = episodes[self.owner] if episodes.max() >= 19 else np.arange(len(self)) // 25
+        half = groups % 2 == 0
         predictions = np.zeros(targets.shape)
         for own in half, ~half:
             fitted = np.flatnonzero(rows & ~own)[: _MOST_ROWS_TO_FIT // 2]

@@ -18,7 +18,7 @@ def run_tests(project, *arguments):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("kind", [kind.value for kind in Kind])
-@pytest.mark.extended("off-policy", "part-off-policy", "multi", "multi-agent")
+@pytest.mark.extended("off-policy", "part-off-policy", "multi", "multi-agent", "client")
 def test_a_new_project_passes_its_own_tests(run, tmp_path, kind):
     assert run("new", "warm-house", "--kind", kind).returncode == 0
     result = run_tests(tmp_path / "warm-house")

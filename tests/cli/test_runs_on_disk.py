@@ -196,6 +196,7 @@ def test_serving_outlives_the_learner_and_the_disk(faulty, tmp_path, api_stack, 
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_train_stops_at_nan_with_good_weights_and_an_earlier_checkpoint_rolls_back(
     faulty, tmp_path
 ):

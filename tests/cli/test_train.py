@@ -171,6 +171,7 @@ def test_your_own_env_is_trained_until_it_stops(run, name, status, stopped_by):
 @pytest.mark.parametrize(
     ("serving", "sign_of_life"), [("off-policy", "steps"), ("plant:Silent", "starting")]
 )
+@pytest.mark.extended("plant:Silent-starting")
 def test_ctrl_c_saves(spawn, tmp_path, serving, sign_of_life):
     process = spawn("train", "--serving", serving, "--max-steps", 10**9, "--out", "run")
     assert any(sign_of_life in line for line in process.stderr)

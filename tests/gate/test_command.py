@@ -93,6 +93,7 @@ def test_the_same_ray_has_no_finding_and_its_report_can_stand_for_it(run, findin
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_scaled_rewards_a_lost_flag_and_a_silent_dtype_are_each_named(run, planted, findings):
     python = planted(
         {

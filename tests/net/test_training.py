@@ -62,7 +62,7 @@ def python_client(*options):
     ],
     ids=["remote", "local", "node", "dqn"],
 )
-@pytest.mark.extended("dqn")
+@pytest.mark.extended("dqn", "node")
 def test_cartpole_is_learned_from_client_processes(
     build_algo, start, learning_seed, algo_name, commands
 ):
@@ -85,6 +85,7 @@ def test_cartpole_is_learned_from_client_processes(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("runners", "clients"), [(1, 1), (2, 1), (2, 2)])
+@pytest.mark.extended("1-1", "2-1")
 def test_remote_runners_share_clients_that_know_one_address(
     build_algo, in_thread, runners, clients
 ):

@@ -100,6 +100,7 @@ def test_dqn_is_taken_to_be_greedy(checkpoint, api_stack, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.extended
 def test_any_number_of_runners_agree_even_if_one_is_killed(private_ray, tmp_path):
     flips = tmp_path / "flips"
     record_coin_flips(flips, 600, lengths=[1, 2, 5], record_every_s=0.02)

@@ -116,8 +116,10 @@ def test_a_sampled_episode_can_be_split_for_several_learners():
 )
 def test_the_adapter_conforms_with_every_kind_of_game(make):
     report = check_serving_env(lambda: MultiAgentServing(make(), seed=0))
-    report.raise_for_failures()
+    assert not [each.rule for each in report.results if each.status.value == "failed"]
     assert report["episodes-fill"].status.value == "passed"
+    if isinstance(make, type):  # In these games, two agents must answer one cue in opposite ways.
+        assert {report[r].status.value for r in ("rewards-on-time", "actions-matter")} == {"passed"}
 
 
 class Careless(ExternalMultiAgentEnv):

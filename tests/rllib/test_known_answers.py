@@ -82,6 +82,7 @@ class LogsTheNextArm(SimpleOffPolicyServing):
 @pytest.mark.parametrize(
     ("adapter", "values"), [(SimpleOffPolicyServing, [0, 1, 0.5]), (LogsTheNextArm, [0.5, 0, 1])]
 )
+@pytest.mark.extended("old-LogsTheNextArm-values1")
 def test_dqn_finds_the_best_action_from_logged_actions_alone(trained, adapter, values):
     def make_env():
         rng = np.random.default_rng(0)

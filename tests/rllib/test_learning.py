@@ -49,6 +49,7 @@ def steps_to_reach_80(build_algo, api_stack, learning_seed):
 
 
 @pytest.mark.parametrize("loop", ["simple", "multi"])
+@pytest.mark.extended("old-simple")
 def test_pg(steps_to_reach_80, loop):
     assert steps_to_reach_80("pg", loop, 16_000) <= 16_000
 

@@ -33,6 +33,7 @@ def watch_learner(algo):
     return steps
 
 
+@pytest.mark.extended("old")
 def test_every_logged_step_reaches_a_slow_learner_from_two_runners(build_algo, api_stack, tmp_path):
     class Logger(ExternalEnv):
         def __init__(self, context):
@@ -59,6 +60,7 @@ def test_every_logged_step_reaches_a_slow_learner_from_two_runners(build_algo, a
     assert {path.name for path in tmp_path.iterdir()} >= {"built-1", "built-2"}
 
 
+@pytest.mark.extended("old")
 def test_training_waits_for_a_fragment_that_outlasts_the_sample_timeout(build_algo, api_stack):
     register_env("slow", lambda _: SimpleServing(SlowEnv(1000, seconds=0.25)))
     config = recipe("pg", stack=api_stack).environment("slow").training(train_batch_size=20)

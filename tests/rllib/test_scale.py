@@ -149,7 +149,7 @@ def growth(rig, batches):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.extended("old")
+@pytest.mark.extended
 def test_memory_is_flat_over_many_episodes(make_rig, api_stack):
     def loop(env):
         while True:

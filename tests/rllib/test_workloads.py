@@ -38,6 +38,7 @@ def quickly(config, lr=0.02, **model):
 
 @pytest.mark.parametrize("game", [games.SimultaneousCues, games.CuesInTurns])
 @pytest.mark.parametrize("apart", [True, False], ids=["own policies", "control"])
+@pytest.mark.extended("new-control-SimultaneousCues", "old-control-SimultaneousCues")
 def test_two_players_need_a_policy_each(learns, api_stack, game, apart):
     def configure(config):
         quickly(config)

@@ -157,12 +157,12 @@ def _on_time(steps: Steps) -> Iterator[Result]:
     rule, rewards, rows = "rewards-on-time", steps.rewards, steps.t > 0
     if rows.sum() < ENOUGH_STEPS // 2:
         return
-    own = steps.unexplained(steps.transitions, rewards, rows)
+    own = min(1, steps.unexplained(steps.transitions, rewards, rows))
     earlier = steps.unexplained(steps.previous(steps.transitions), rewards, rows)
     if own > 0.02 and earlier < 0.33 * own:
         evidence = (
             f"the step before explains {1 - earlier:.0%} of a reward's variance, and its own step "
-            f"{max(0, 1 - own):.0%}"
+            f"{1 - own:.0%}"
         )
     elif _lacks_first_reward(steps):
         evidence = f"the first step gets nothing in all {len(steps.lengths)} episodes"

@@ -1,9 +1,12 @@
 """Samples an env with no RLlib behind it, and reads the fragments as steps."""
 
+import textwrap
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
+import external_env as ee
 from external_env._core import buffer
 from external_env._core.batching import BatchRules, BatchSize, Unit
 from external_env._core.policy import Policy
@@ -101,8 +104,42 @@ def steps_of_fragment(fragment):
         )
 
 
+class ListRecorder:
+    """Writes to a list when it is flushed, and counts how often it is woken."""
+
+    def __init__(self, env, steps_per_file):
+        self.steps_per_file, self.collector = steps_per_file, collector_of(env)
+        self.fragments, self.refusals, self.wakes = [], [], 0
+        self.collector.record_with(self)
+
+    @property
+    def written(self):
+        return [step.t for each in self.fragments for step in steps_of_fragment(each)]
+
+    def check(self):
+        if self.refusals:
+            raise self.refusals.pop()
+
+    def wake(self):
+        self.wakes += 1
+
+    def flush(self):
+        self.fragments += self.collector.take_unrecorded()
+
+    close = flush
+
+
 def log_episode(env, episode_id, length=1, **start_options):
     env.start_episode(episode_id, **start_options)
     for t in range(length):
         env.log_action(episode_id, [t], 0, action_logp=-1)
     env.end_episode(episode_id, [length])
+
+
+def says(function, *arguments, **options):
+    """Prints the error or the warning that a call raises, and checks the id that it carries."""
+    with pytest.raises((ee.ExternalEnvError, ee.ExternalEnvWarning)) as raised:
+        function(*arguments, **options)
+    if isinstance(raised.value, ee.ExternalEnvError) and "(episode " in str(raised.value):
+        assert f"(episode {raised.value.episode_id!r}" in str(raised.value)
+    print(textwrap.fill(f"{raised.typename}: {raised.value}", 100, subsequent_indent="    "))

@@ -17,10 +17,10 @@ from tests.core.sampling import (
     ONE_EPISODE,
     ONE_STEP,
     Echo,
+    ListRecorder,
     attach,
     log_episode,
     steps_of,
-    steps_of_fragment,
 )
 from tests.helpers import (
     LONG_WAIT_S,
@@ -312,28 +312,6 @@ def test_an_episode_can_be_abandoned_unless_an_action_is_awaited_in_it():
     (part,) = attach(env).sample(ONE_EPISODE)
     assert (observations([part]), settled) == ([[0]], [True])
     assert steps_of(part)[0].ending is Ending.TRUNCATED
-
-
-class ListRecorder:
-    """Writes to a list when it is flushed, and counts how often it is woken."""
-
-    def __init__(self, env, steps_per_file):
-        self.steps_per_file, self.collector = steps_per_file, collector_of(env)
-        self.written, self.refusals, self.wakes = [], [], 0
-        self.collector.record_with(self)
-
-    def check(self):
-        if self.refusals:
-            raise self.refusals.pop()
-
-    def wake(self):
-        self.wakes += 1
-
-    def flush(self):
-        fragments = self.collector.take_unrecorded()
-        self.written += [step.t for each in fragments for step in steps_of_fragment(each)]
-
-    close = flush
 
 
 @pytest.mark.parametrize(

@@ -69,15 +69,21 @@ def _fingerprints(target: str) -> Iterator[Check]:
 def _updates(stack: str) -> Iterator[Check]:
     if stack == "tf2":  # These checks read torch's tensors.
         return
-    variants: dict[str, tuple[str, ...]] = dict.fromkeys(
-        ("pg", "ppo", "sac", "appo", "impala"), ("discrete", "continuous")
-    )
-    variants |= {"sac": ("continuous",), "dqn": ("double", "simple", "distributional")}
+    both = "discrete", "continuous"
+    variants = {
+        "pg": both,
+        "ppo": (*both, "recurrent"),
+        "sac": ("continuous",),
+        "appo": both,
+        "impala": (*both, "recurrent"),
+        "dqn": ("double", "simple", "distributional"),
+    }
     compared: dict[str, Any] = {"alters_training": True, "tolerance": _UPDATE_TOLERANCE}
     for algo, own in variants.items():
         for variant in own:
             arguments = stack, algo, variant
             yield Check(f"update/{stack}/{algo}-{variant}", "updates.update", arguments, **compared)
+    yield Check(f"update/{stack}/sac-actions", "updates.squashed_actions", (stack,), **compared)
     yield Check(f"update/{stack}/priorities", "updates.priorities", (stack,), 30.0, False, True)
     for algo in "ppo", "dqn", "impala":
         yield Check(f"update/{stack}/{algo}-remote", "updates.remote", (stack, algo), **compared)

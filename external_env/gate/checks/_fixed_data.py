@@ -54,7 +54,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         **{"entropy_coeff": 0.05, "kl_coeff": 0.3, "kl_target": 0.004, "num_epochs": 3},
         "grad_clip": 0.8,
     },
-    "dqn": {"n_step": 2, "tau": 0.4, "target_network_update_freq": STEPS + 1, "grad_clip": 0.5},
+    "dqn": {"n_step": 3, "tau": 0.4, "target_network_update_freq": STEPS + 1, "grad_clip": 0.5},
     "sac": {"n_step": 2, "tau": 0.3, "initial_alpha": 0.4, "target_network_update_freq": 0},
     "appo": _VTRACE
     | {"clip_param": 0.15, "use_kl_loss": True, "kl_coeff": 0.3, "tau": 0.4, "lambda_": LAMBDA},
@@ -67,12 +67,14 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def fixed_config(stack: str, algo: str, variant: str) -> Any:
-    """``variant`` is ``"discrete"``, ``"continuous"``, or one of DQN's."""
-    actions = "continuous" if variant == "continuous" else "discrete"
+    """``variant`` is ``"discrete"``, ``"continuous"``, ``"recurrent"``, or one of DQN's."""
+    actions = "continuous" if variant in ("continuous", "recurrent") else "discrete"
     config = recipe(algo, stack=stack, seed=0)
     config.environment(FixedSteps, env_config={"actions": actions})
     config.training(gamma=GAMMA, **_SETTINGS[algo] | _VARIANTS.get(variant, {}))
     network = {"fcnet_hiddens": [5], "fcnet_activation": "tanh"}
+    if variant == "recurrent":  # One episode is padded, one fits and one is split.
+        network |= {"use_lstm": True, "lstm_cell_size": 3, "max_seq_len": 4}
     if algo != "sac":
         config.training(lr=0.02)
     elif stack == "new":
@@ -90,6 +92,13 @@ def fixed_config(stack: str, algo: str, variant: str) -> Any:
     if algo == "dqn":
         config.training(hiddens=[5])
     return config if algo == "sac" else config.training(model=network)
+
+
+def with_falling_rate(config: Any) -> Any:
+    schedule = [[0, config.lr], [4 * STEPS, config.lr / 4]]
+    if config.enable_env_runner_and_connector_v2:
+        return config.training(lr=schedule)
+    return config.training(lr_schedule=schedule)
 
 
 def with_filter(config: Any) -> Any:

@@ -121,6 +121,18 @@ class Training:
         own = [p for name, p in self.parameters().items() if bool(is_target(name)) == of_targets]
         return [number for each in own for number in each.detach().ravel().tolist()]
 
+    def distribution(self, inputs: np.ndarray) -> Any:
+        """Returns the distribution of actions that the policy makes of a network's outputs."""
+        network, tensor = self.networks()["default_policy"], torch.as_tensor(inputs)
+        if self.is_new:
+            return network.get_exploration_action_dist_cls().from_logits(tensor)
+        return self.algo.get_policy().dist_class(tensor, network)
+
+    def greedy_action(self, distribution: Any) -> np.ndarray:
+        if self.is_new:
+            return np.asarray(distribution.to_deterministic().sample())
+        return np.asarray(distribution.deterministic_sample())
+
     def fix_weights(self) -> None:
         """Sets weights that depend on their place alone. Target networks get other ones."""
         for i, (name, each) in enumerate(self.parameters().items()):

@@ -160,8 +160,7 @@ def distributions(stack: str) -> None:
         with training(_config(stack, "ppo", kind)) as run:
             width = 3 if kind == "discrete" else 4
             one, other, many = (
-                _distribution(run, each[:, :width])
-                for each in (inputs, others, inputs[[0] * 20_000])
+                run.distribution(each[:, :width]) for each in (inputs, others, inputs[[0] * 20_000])
             )
         if kind == "discrete":
             p, q = (special.softmax(each[:, :3], axis=1) for each in (inputs, others))
@@ -190,18 +189,10 @@ def distributions(stack: str) -> None:
         actual = one.logp(torch.as_tensor(action)), one.entropy(), one.kl(other)
         for name, ours, theirs in zip(("logp", "entropy", "KL"), expected, actual, strict=True):
             expect_close(f"the {kind} {name}", np.asarray(theirs), ours)
-        greedy = one.to_deterministic().sample() if run.is_new else one.deterministic_sample()
-        expect_close(f"the best {kind} action", np.asarray(greedy), best)
+        expect_close(f"the best {kind} action", run.greedy_action(one), best)
         drawn = (np.asarray(many.sample(), float) - mean) / spread
         moments = np.array([drawn.mean(axis=0), drawn.std(axis=0) - 1])
         expect_close(f"the {kind} samples' errors, in tenths", np.round(10 * moments), 0 * moments)
-
-
-def _distribution(run: Training, inputs: np.ndarray) -> Any:
-    network, tensor = run.networks()["default_policy"], torch.as_tensor(inputs)
-    if run.is_new:
-        return network.get_exploration_action_dist_cls().from_logits(tensor)
-    return run.algo.get_policy().dist_class(tensor, network)
 
 
 def resume(stack: str) -> None:

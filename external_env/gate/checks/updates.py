@@ -4,13 +4,14 @@ import tempfile
 from typing import Any
 
 import numpy as np
+import torch
 import tree
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.replay_buffers import PrioritizedEpisodeReplayBuffer, PrioritizedReplayBuffer
 
 from external_env.gate.checks import Verdict, expect_close
-from external_env.gate.checks._fixed_data import STEPS, fixed_config, with_filter
+from external_env.gate.checks._fixed_data import STEPS, fixed_config, with_falling_rate, with_filter
 from external_env.gate.checks._repeatable import Training, in_one_batch, training
 from external_env.gate.checks._targets import built
 from external_env.gate.results import Result, Status
@@ -24,7 +25,7 @@ _MOST_ITERATIONS_TO_SYNC = 300
 def update(stack: str, algo: str, variant: str) -> Result:
     config = in_one_batch(fixed_config(stack, algo, variant), STEPS)
     if (algo, variant) in (("ppo", "continuous"), ("dqn", "simple")):
-        with_filter(config)
+        with_falling_rate(with_filter(config))
     return Result(Status.PASSED, values=fingerprint(config))
 
 
@@ -145,6 +146,18 @@ def _remote_in_time(config: Any) -> Result:
             if held() != first:
                 return Result(Status.PASSED)
     raise Verdict(f"the remote runner got no new weights in {_MOST_ITERATIONS_TO_SYNC} iterations")
+
+
+def squashed_actions(stack: str) -> Result:
+    """SAC's distribution, which has no closed form that every release follows."""
+    inputs = np.random.RandomState(0).normal(0, 0.7, (5, 4)).astype(np.float32)
+    with training(in_one_batch(fixed_config(stack, "sac", "continuous"), STEPS)) as run:
+        distribution = run.distribution(inputs)
+        greedy = run.greedy_action(distribution)
+    logp = distribution.logp(torch.as_tensor(np.tanh(inputs[:, 2:])))
+    return Result(
+        Status.PASSED, values={"greedy": _numbers(greedy), "logp": _numbers(logp.numpy())}
+    )
 
 
 def priorities(stack: str) -> Result:

@@ -76,7 +76,7 @@ def _updates(stack: str) -> Iterator[Check]:
         "sac": ("continuous",),
         "appo": both,
         "impala": (*both, "recurrent"),
-        "dqn": ("double", "simple", "distributional"),
+        "dqn": ("double", "simple", "distributional", "c51"),
     }
     compared: dict[str, Any] = {"alters_training": True, "tolerance": _UPDATE_TOLERANCE}
     for algo, own in variants.items():

@@ -63,6 +63,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 _VARIANTS: dict[str, dict[str, Any]] = {
     "simple": {"double_q": False, "dueling": False, "n_step": 1, "td_error_loss_fn": "mse"},
     "distributional": {"num_atoms": 5, "v_min": -2.0, "v_max": 3.0},
+    "c51": {"num_atoms": 4, "v_min": -1.0, "v_max": 2.0, "double_q": False, "dueling": False},
 }
 
 
@@ -75,6 +76,8 @@ def fixed_config(stack: str, algo: str, variant: str) -> Any:
     network = {"fcnet_hiddens": [5], "fcnet_activation": "tanh"}
     if variant == "recurrent":  # One episode is padded, one fits and one is split.
         network |= {"use_lstm": True, "lstm_cell_size": 3, "max_seq_len": 4}
+    if (algo, variant) == ("ppo", "recurrent"):  # Here the KL coefficient falls instead of rising.
+        config.training(kl_target=1.0)
     if algo != "sac":
         config.training(lr=0.02)
     elif stack == "new":

@@ -215,6 +215,11 @@ def _runners_part(run: Training) -> Any:
     return state if run.algo.config.is_multi_agent else state["default_policy"]
 
 
+def importance_weight(reward: Any) -> Any:
+    """Stands in for prioritised replay, so that the loss must weight its steps."""
+    return 1 + 0.5 * np.tanh(reward)
+
+
 def _sample_each_step_once(buffer: Any, steps: int) -> None:
     """RLlib's buffer still builds the transitions, but chance no longer decides which are used."""
     sample = buffer.sample
@@ -224,10 +229,16 @@ def _sample_each_step_once(buffer: Any, steps: int) -> None:
         drawn = sample(_DRAWS_FOR_EACH_STEP * steps, **options)
         if isinstance(drawn, list):
             keys = [_key(each.get_observations(), each.get_actions()) for each in drawn]
-            return [drawn[i] for i in _firsts(keys, steps)]
+            chosen = [drawn[i] for i in _firsts(keys, steps)]
+            for each in chosen:
+                weights = each.extra_model_outputs["weights"]
+                weights.data = np.full(len(weights.data), importance_weight(each.get_rewards(-1)))
+            return chosen
         ((name, batch),) = drawn.policy_batches.items()
         rows = _firsts(list(map(_key, batch["obs"], batch["actions"], batch["new_obs"])), steps)
-        return MultiAgentBatch({name: SampleBatch({k: batch[k][rows] for k in batch})}, steps)
+        columns = {key: batch[key][rows] for key in batch}
+        columns["weights"] = importance_weight(columns["rewards"]).astype(np.float32)
+        return MultiAgentBatch({name: SampleBatch(columns)}, steps)
 
     buffer.sample = sample_all
     buffer.get_metrics = dict  # They are not compared, and Ray 2.44 fails to add them up.

@@ -18,7 +18,7 @@ from external_env.gate.checks._fixed_data import (
     STEPS,
     fixed_config,
 )
-from external_env.gate.checks._repeatable import Training, in_one_batch, training
+from external_env.gate.checks._repeatable import Training, importance_weight, in_one_batch, training
 
 _SEEN = np.concatenate([each[:-1] for each in OBSERVATIONS])
 _FOLLOWING = np.concatenate([each[1:] for each in OBSERVATIONS])
@@ -114,7 +114,8 @@ def dqn_loss(stack: str) -> None:
             "the weights that the targets move to", np.sort(approached), np.sort(run.weights())
         )
     if run.is_new:
-        expect_close("DQN's loss", run.terms["loss"][0], special.huber(1, errors).mean())
+        losses = importance_weight(_PAID) * special.huber(1, errors)
+        expect_close("DQN's loss", run.terms["loss"][0], losses.mean())
     else:
         expect_close("DQN's mean error", run.terms["td_error"][0], errors.mean())
 

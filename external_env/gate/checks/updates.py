@@ -26,6 +26,8 @@ def update(stack: str, algo: str, variant: str) -> Result:
     config = in_one_batch(fixed_config(stack, algo, variant), STEPS)
     if (algo, variant) in (("ppo", "continuous"), ("dqn", "simple")):
         with_falling_rate(with_filter(config))
+    if (algo, variant) == ("appo", "continuous"):
+        with_falling_rate(config)
     return Result(Status.PASSED, values=fingerprint(config))
 
 

@@ -8,7 +8,7 @@ import external_env as ee
 from external_env._core.agents import REMEMBERED_AGENTS
 from external_env._core.records import Ending
 from tests.core.sampling import ONE_EPISODE, Ones, attach, steps_of
-from tests.helpers import LONG_WAIT_S, NUMBER, collector_of, passive_env
+from tests.helpers import LONG_WAIT_S, NUMBER, collector_of, passive_env, set_clock
 
 TERMINATED, TRUNCATED = Ending.TERMINATED, Ending.TRUNCATED
 
@@ -277,3 +277,35 @@ def test_an_endless_episode_forgets_the_agents_that_finished_long_ago():
     episode = collector_of(env).episodes.open["e"]
     assert list(episode.finished) == list(range(4, REMEMBERED_AGENTS + 4))
     assert episode.unseen == set(episode.finished)
+
+
+def test_a_last_observation_that_comes_late_is_ignored_once_and_then_draws_a_warning(served):
+    env, _ = served(game())
+    env.get_action("e", {"a": [0], "b": [0]})
+    env.log_returns("e", {}, None, {"a": True})
+    env.get_action("e", {"b": [1]})
+    assert env.get_action("e", {"a": [1], "b": [2]}) == {"b": 1}
+    with pytest.warns(ee.ExternalEnvWarning, match=r"^get_actions\(episode 'e', agent 'a'\): "):
+        assert env.get_actions({"e": {"a": [2], "b": [3]}}) == {"e": {"b": 1}}
+
+
+def test_an_agents_last_observation_is_not_taken_from_another_episode(served):
+    env, part = served(game())
+    env.get_actions({"e": {"a": [0], "b": [0]}, env.start_episode("f"): {"a": [5]}})
+    env.log_returns("e", {}, None, {"a": True})
+    env.get_actions({"e": {"a": [1], "b": [1]}, "f": {"a": [6]}})
+    env.end_episode("e", {"b": [2]})
+    assert lives(part())["a"] == [(0, 0, 1, TERMINATED)]
+
+
+def test_a_reward_for_many_agents_restarts_the_timeout():
+    env, now = game(episode_timeout_s=10), [0]
+    set_clock(env, lambda: now[0])
+    env.start_episode("e")
+    for now[0] in 9, 18:
+        env.log_returns("e", {})
+    now[0] = 28
+    with pytest.raises(ee.EpisodeEnded, match=r"without a call\. Begin another"):
+        env.log_returns("e", {})
+    with pytest.raises(ee.EpisodeEnded, match=r"Log late rewards before end_episode"):
+        env.log_returns("e", {}, step=0)

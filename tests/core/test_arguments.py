@@ -23,6 +23,7 @@ def test_a_reward_becomes_a_float(reward):
 
 
 def test_the_largest_float32_is_a_reward():
+    assert arguments().reward(SITE, [np.finfo(np.float32).max]) == np.finfo(np.float32).max
     assert arguments().reward(SITE, np.finfo(np.float32).max) == np.finfo(np.float32).max
 
 

@@ -101,8 +101,12 @@ def test_an_info_without_a_reward_pays_nothing():
 def test_a_servers_limit_holds_for_every_number(call):
     calls, _ = open_calls(Spaces.single(NUMBER, NUMBER), largest=10)
     calls.log_action("e", [10], [-10], None)
-    with pytest.raises(ee.InvalidCall, match="beyond the limit of 10"):
+    calls.log_returns("e", [10], None, None)
+    with pytest.raises(ee.InvalidCall, match="beyond the limit of 10") as raised:
         call(calls)
+    assert str(raised.value).endswith(
+        "; fix the value, or raise the server's limits={'magnitude': ...}."
+    )
 
 
 def test_a_server_hears_every_warning_in_full():
@@ -132,3 +136,19 @@ def test_spaces_read_back_as_they_were_declared():
     assert Spaces.single(actions["a"], NUMBER).as_declared() == (actions["a"], NUMBER)
     with pytest.raises(ee.ConfigurationError, match=r"for \['a', 'b'\], but .* are \['c'\]"):
         Spaces.multi(actions, NUMBER, ["c"])
+
+
+@pytest.mark.parametrize(
+    ("other", "is_shared"),
+    [
+        (spaces.Dict([("x", NUMBER), ("y", spaces.Box(1, 2))]), True),
+        (spaces.Dict([("y", spaces.Box(1, 2)), ("x", NUMBER)]), False),
+        (spaces.Dict([("x", NUMBER), ("y", spaces.Box(1.000001, 2))]), False),
+        (spaces.Dict([("x", NUMBER), ("y", spaces.Box(1, 2.000001))]), False),
+        (spaces.Dict([("x", NUMBER), ("y", spaces.Box(1, 2, dtype=np.int64))]), False),
+    ],
+)
+def test_agents_share_their_rows_only_if_their_spaces_are_exactly_alike(other, is_shared):
+    one = spaces.Dict([("x", NUMBER), ("y", spaces.Box(1, 2))])
+    layouts = Spaces.multi(NUMBER, {"a": one, "b": other}, None).layouts
+    assert (layouts["a"] is layouts["b"]) == is_shared

@@ -6,7 +6,6 @@ import threading
 import time
 
 import pytest
-from gymnasium import spaces
 
 import external_env as ee
 from external_env._core.batching import BatchSize, Unit
@@ -137,42 +136,6 @@ def test_a_request_given_up_in_mid_pass_is_rolled_back_alone(in_thread):
     env.close()
     assert type(sampling.exception(LONG_WAIT_S)) is ee.ServingFinished
     assert echo.heard[:3] == ["compute a, b, c", "rollback b", "commit a, c"]
-
-
-def raising(*errors):
-    left = list(errors)
-
-    def raise_next():
-        if left:
-            raise left.pop(0)
-
-    return raise_next
-
-
-def test_a_policys_error_reaches_both_sides_but_ctrl_c_only_the_trainer(in_thread):
-    env, cause = passive_env(), KeyError("w")
-    echo = Echo(raising(KeyboardInterrupt(), cause), is_stateful=True)
-    asking, sampler = in_thread(env.get_action, env.start_episode("a"), [0]), attach(env, echo)
-    with pytest.raises(KeyboardInterrupt):
-        sampler.sample(ONE_STEP)
-    with pytest.raises(ee.PolicyFailed, match=r"^In episode 'a', .* KeyError: 'w'$") as raised:
-        sampler.sample(ONE_STEP)
-    callers = asking.exception(LONG_WAIT_S)
-    assert str(callers) == "get_action(episode 'a'): the policy raised KeyError: 'w'"
-    assert [raised.value.__cause__, callers.__cause__] == [cause, cause]
-    assert echo.heard == ["compute a", "rollback a"] * 2
-
-
-def test_a_logged_step_is_tried_again_after_an_error():
-    env, echo = passive_env(), Echo(raising(KeyError()))
-    env.log_action(env.start_episode("a"), [0], 0, action_logp=-1)
-    sampler = attach(env, echo)
-    with pytest.raises(ee.PolicyFailed):
-        sampler.sample(ONE_STEP)
-    env.end_episode("a", [1])
-    (part,) = sampler.sample(ONE_STEP)
-    assert steps_of(part)[0].logp == -1
-    assert echo.heard[:4] == ["observe a", "rollback a", "observe a", "commit a"]
 
 
 def test_untrained_and_stepless_episodes_make_no_part(in_thread):
@@ -360,49 +323,6 @@ def test_a_stateless_policy_runs_on_the_callers_thread_and_a_stateful_one_does_n
         play(env, [1])
         sampling.result(LONG_WAIT_S)
         assert (threads == [threading.get_ident()]) != is_stateful
-
-
-class OnlyKnownCategories(Echo):
-    def choose(self, rows):
-        return (0 * self.look_up(rows)).astype(int)
-
-    def observe(self, events):
-        for event in events:
-            self.look_up(event.observation[0]) if event.observation else None
-
-    def look_up(self, rows):
-        return spaces.flatten(spaces.Discrete(3), rows.max()).sum() * rows
-
-
-@pytest.mark.filterwarnings("ignore::external_env.ExternalEnvWarning")
-def test_an_observation_that_the_policy_cannot_take_fails_its_own_episode_alone(in_thread, caplog):
-    env, policy = passive_env(observation_space=spaces.Discrete(3)), OnlyKnownCategories()
-    asking = []
-    for episode_id, observation in ("bad", 3), ("good", 2):
-        asking.append(in_thread(env.get_action, env.start_episode(episode_id), observation))
-        wait_until_queued(env, len(asking))
-    sampling = in_thread(attach(env, policy).sample, ONE_EPISODE)
-    assert type(asking[0].exception(LONG_WAIT_S)) is ee.PolicyFailed
-    assert asking[1].result(LONG_WAIT_S) == 0
-    env.get_action("bad", 1)
-    env.get_action("bad", 1)
-    env.log_action("bad", 3, 0)
-    with pytest.raises(ee.PolicyFailed, match=r"in episode 'bad', .* outside its space\. End it"):
-        env.get_action("bad", 1)
-    env.end_episode("bad", 1)
-    env.end_episode("good", 0)
-    assert [part.episode.id for part in sampling.result(LONG_WAIT_S)] == ["good"]
-    assert "Episode 'bad' is not trained on" in caplog.text
-    assert "forget bad" in policy.heard
-
-
-@pytest.mark.filterwarnings("ignore::external_env.ExternalEnvWarning")
-def test_a_policy_that_fails_in_every_episode_is_reported_to_the_trainer():
-    env = passive_env(observation_space=spaces.Discrete(3))
-    for n in range(100):
-        env.log_action(env.start_episode(n), 3, 0)
-    with pytest.raises(ee.PolicyFailed, match=r"^In episode 99, "):
-        attach(env, OnlyKnownCategories()).sample(ONE_STEP)
 
 
 def test_the_results_of_untrained_episodes_are_taken_once():

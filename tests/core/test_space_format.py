@@ -6,7 +6,7 @@ from gymnasium import spaces
 from hypothesis import given
 
 from external_env import ConfigurationError
-from external_env._core.space_format import from_json, to_json
+from external_env._core.space_format import from_json, read_file, to_json
 from external_env._core.spaces import Spaces
 from external_env.testing import strategies
 
@@ -38,6 +38,11 @@ def test_spaces_come_back_from_strict_json(first, second):
         (
             {"type": "Box", "low": 0, "high": 255, "dtype": "uint8"},
             spaces.Box(0, 255, (1,), np.uint8),
+        ),
+        ({"type": "Box", "low": 0, "high": [1, 2]}, spaces.Box(0, np.float32([1, 2]))),
+        (
+            {"type": "Box", "low": 0, "dtype": "int32", "shape": 2.0},
+            spaces.Box(0, np.inf, (2,), np.int32),
         ),
         ({"type": "MultiDiscrete", "nvec": [2, 3]}, spaces.MultiDiscrete([2, 3])),
         (
@@ -75,3 +80,35 @@ def test_a_mistake_is_named_with_its_place(document, message):
 def test_keys_that_json_cannot_hold_are_refused():
     with pytest.raises(ConfigurationError, match="must be strings"):
         to_json(Spaces.single(spaces.Discrete(2), spaces.Dict({1: spaces.Discrete(2)})))
+
+
+def test_a_space_is_written_as_briefly_as_released_clients_can_read_it():
+    parts = [
+        spaces.Discrete(2),
+        spaces.Discrete(2, start=1, dtype=np.int8),
+        spaces.MultiDiscrete([2]),
+        spaces.Box(np.float32([0, -np.inf]), np.float32([1, 1])),
+    ]
+    written = to_json(Spaces.single(spaces.Tuple(parts), parts[0]))["action_space"]["spaces"]
+    assert written == [
+        {"type": "Discrete", "n": 2, "start": 0},
+        {"type": "Discrete", "n": 2, "start": 1, "dtype": "int8"},
+        {"type": "MultiDiscrete", "nvec": [2], "start": [0], "dtype": "int64"},
+        {"type": "Box", "low": [0, None], "high": 1, "shape": [2], "dtype": "float32"},
+    ]
+
+
+def test_a_large_whole_bound_is_not_rounded():
+    written = {"type": "Box", "low": 0, "high": 2**53 + 1, "dtype": "int64"}
+    assert from_json(observing(written)).as_declared()[1].high.tolist() == [2**53 + 1]
+
+
+def test_a_file_is_read_unless_it_is_missing_or_repeats_a_key(tmp_path):
+    file = tmp_path / "spaces.json"
+    with pytest.raises(ConfigurationError, match=r"^Cannot read .*spaces\.json as JSON: .*No such"):
+        read_file(file)
+    file.write_text(json.dumps(observing(BIT)), "utf-8-sig")
+    assert read_file(file) == from_json(observing(BIT))
+    file.write_text('{"action_space": {"n": 2, "n": 3}}')
+    with pytest.raises(ConfigurationError, match=r": the key 'n' appears 2 times in one object\.$"):
+        read_file(file)

@@ -1,4 +1,8 @@
 import re
+from collections import OrderedDict
+from decimal import Decimal
+from fractions import Fraction
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -8,7 +12,7 @@ from hypothesis import strategies as st
 
 from external_env import ConfigurationError
 from external_env._core.layout import Layout, ValidationError, join
-from external_env._core.messages import brief
+from external_env._core.messages import brief, nearest
 from external_env._core.validation import Validator
 from external_env.testing import strategies
 
@@ -200,3 +204,56 @@ def test_a_limit_reaches_into_nests():
     read = reader(Dict(a=Tuple([Box(-np.inf, np.inf, (1,))])), "x", 10)
     with pytest.raises(ValidationError, match=r"^x\['a'\]\[0\] holds a number beyond the limit"):
         read({"a": ([11],)}, [])
+
+
+@pytest.mark.parametrize(
+    ("space", "number", "kept"),
+    [
+        (Box(0, 1, (1,)), 0.3 - 0.1 - 0.2, 0),
+        (Box(0, 1, (1,)), -1e-7, 0),
+        (Box(0, 1, (1,)), -2e-7, -2e-7),
+        (Box(0, 50, (1,)), -2e-7, -2e-7),
+        (Box(-1, 0, (1,)), 1e-7, 0),
+        (Box(0, 1e-3, (1,)), -1e-9, -1e-9),
+        (Box(0, 1000, (1,), np.float64), 1000.0001, 1000),
+        (Box(0, 1000, (1,), np.float64), 1000.001, 1000.001),
+        (Box(-3e38, 3e38, (1,)), 3.1e38, 3.1e38),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_rounding_error_is_moved_onto_the_bound_and_anything_more_is_reported(
+    space, number, kept
+):
+    copy, reports = read(space, [number])
+    assert (copy[0], len(reports)) == (space.dtype.type(kept), number == kept)
+
+
+def test_exact_numbers_from_a_database_are_numbers():
+    copy, _ = read(Box(0, 9, (4,)), [Decimal("0.5"), Fraction(1, 4), 2, np.float32(3)])
+    assert copy.tolist() == [0.5, 0.25, 2, 3]
+    for value in [Decimal("0.5"), "1"], np.array([0.5, 1], object):
+        with pytest.raises(ValidationError, match="which is not numeric"):
+            read(UNIT, value)
+
+
+def test_any_mapping_can_stand_for_a_dict_at_any_depth():
+    layout = Layout(Tuple([Dict(a=Tuple([Dict(b=UNIT)]))]), "x")
+    batch = layout.batch([MappingProxyType({"a": [{"b": [0, 1]}]})])
+    assert batch[0].dtype == np.float32
+    assert layout.nest([7], OrderedDict, list) == [OrderedDict(a=[OrderedDict(b=7)])]
+    assert type(layout.value(batch, 0, OrderedDict)[0]["a"][0]) is OrderedDict
+
+
+def test_each_row_is_within_bounds_or_not_by_itself():
+    (leaf,) = Layout(Box(0, 1, (2, 3)), "x").leaves
+    rows = np.zeros((3, 2, 3))
+    rows[1, 1, 2], rows[2] = 2, 1
+    assert leaf.contains(rows).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("word", "hint"),
+    [("gama", " Did you mean 'Gamma'?"), ("GAMMA", " Did you mean 'Gamma'?"), ("lr", "")],
+)
+def test_a_misspelt_name_gets_the_nearest_right_one(word, hint):
+    assert nearest(word, ["game_over", "Gamma", 7]) == hint

@@ -26,7 +26,8 @@ _MOST_CELLS = 400
 _MOST_INPUTS = 64
 # Two models with so many random features each. Their disagreement shows the approximation's error.
 _SIZES = (160, 80)
-_RIDGE = 1e-7
+# Repeated least squares can diverge through a few rare states. A stronger ridge then steadies it.
+_RIDGES = (1e-7, 1e-6, 1e-5, 1e-4)
 
 
 @dataclass(frozen=True)
@@ -128,12 +129,21 @@ class _Model:
             )
 
     def _solve(self, without: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the reward's weights, the map from one Q's weights to the next, and X'X."""
+        """Returns the reward's weights, the map from one Q's weights to the next, and X'X.
+
+        It takes the weakest ridge under which the last step's expected rewards stay plausible.
+        """
         kept = [each for group, each in enumerate(self._sums) if group != without]
         gram, rewarded, inner, onward = (np.sum(each, axis=0) for each in zip(*kept, strict=True))
-        ridge = _RIDGE * len(self.taken) * np.eye(len(gram))
-        step = self._gamma * np.linalg.solve(inner + ridge, onward)
-        return np.linalg.solve(gram + ridge, rewarded), step, gram + ridge
+        rows, largest = len(self.taken), np.abs(self._data.rewards).max()
+        for strength in _RIDGES:
+            ridge = strength * rows * np.eye(len(gram))
+            step = self._gamma * np.linalg.solve(inner + ridge, onward)
+            reward = np.linalg.solve(gram + ridge, rewarded)
+            last = np.linalg.matrix_power(step, self._data.horizons.max() - 1) @ reward
+            if np.abs(self.taken @ last).max() <= 2 * largest:
+                break
+        return reward, step, gram + ridge
 
     def weights(self, without: int | None = None) -> np.ndarray:
         """Returns a row of weights for each number of steps to go, from 0."""

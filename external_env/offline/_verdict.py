@@ -43,7 +43,7 @@ def conclude(
             coverage = by_ratios if is_discrete or by_ratios else coverage
     if fitted is not None:
         for reason in _doubts_about_the_fit(fitted, by_name, doubts):
-            doubt(("fqe",), reason)
+            doubt(("fqe",) if fitted.is_stable else ("fqe", "dr"), reason)
     lengths_vary = totals.moments[3] * totals.episodes > 1.001 * estimates.steps**2
     if lengths_vary and totals.left_out > 0.1 * totals.episodes:
         doubt(

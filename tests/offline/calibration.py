@@ -111,7 +111,7 @@ PROBLEMS = {
 
 def main(draws):
     is_good = True
-    print(f"| Problem | Overlap | {' | '.join(NAMES)} |")
+    print(f"| Problem | Overlap | {' | '.join(NAMES)} |\n|{'---|' * (2 + len(NAMES))}")
     for name, problem in PROBLEMS.items():
         truth, trusted, held = problem.truth(), Counter(), Counter()
         for estimates in map(problem.estimates, range(draws)):

@@ -172,3 +172,11 @@ def test_a_recording_of_format_2_opens_whole():
         (0, False, 2026),
         (0, True, 2026),
     ]
+
+
+@pytest.mark.parametrize("seed", [4, 23, 59])
+def test_a_few_rare_states_do_not_make_the_fitted_model_diverge(seed):
+    estimates = PROBLEMS["discrete, 30 steps"].estimates(seed)
+    assert not estimates.doubts
+    for name in "fqe", "dr":
+        assert -11 < estimates[name].low < -10.09 < estimates[name].high < -9

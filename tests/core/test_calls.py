@@ -152,3 +152,16 @@ def test_agents_share_their_rows_only_if_their_spaces_are_exactly_alike(other, i
     one = spaces.Dict([("x", NUMBER), ("y", spaces.Box(1, 2))])
     layouts = Spaces.multi(NUMBER, {"a": one, "b": other}, None).layouts
     assert (layouts["a"] is layouts["b"]) == is_shared
+
+
+def test_the_info_of_a_plain_reward_is_checked_and_copied_too():
+    calls, collector = open_calls(Spaces.single(NUMBER, NUMBER))
+    calls.log_action("e", [0], [0], None)
+    calls.log_returns("e", 1.0, info := {"valves": [1]}, None)
+    info["valves"].append(2)
+    for empty in [], 0:
+        with pytest.raises(ee.InvalidInfo):
+            calls.log_returns("e", 1.0, empty, None)
+    calls.end_episode("e", [0], False)
+    (step,) = steps_of(*Sampler(collector, Echo(), BatchRules()).sample(ONE_EPISODE))
+    assert step.info == {"valves": [1]}

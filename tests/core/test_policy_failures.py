@@ -170,3 +170,14 @@ def test_one_good_episode_starts_the_count_of_failures_anew():
     assert [part.episode.id for part in sampler.sample(ONE_EPISODE)] == [99]
     with pytest.raises(ee.PolicyFailed, match=r"^In episode 199, the policy raised \w+Error: "):
         sampler.sample(ONE_EPISODE)
+
+
+def test_ctrl_c_while_a_caller_waits_takes_its_request_out_of_the_queue(monkeypatch):
+    env = passive_env()
+    monkeypatch.setattr(
+        collector_of(env), "_wait_until_done", lambda *_: raising(KeyboardInterrupt())()
+    )
+    with pytest.raises(KeyboardInterrupt):
+        env.get_action(env.start_episode("a"), [1])
+    assert collector_of(env).backlog == 0
+    env.log_action("a", [1], 0)

@@ -1,4 +1,4 @@
-"""What a server does with the collector: it never waits, and it logs many steps at once."""
+"""The collector on one thread, as a server uses it. A call may bring many steps at once."""
 
 import numpy as np
 import pytest
@@ -111,3 +111,33 @@ def test_outputs_can_be_joined_and_split_again():
         [[np.array([0.5])], np.array([-2]), 7, [np.array([0.5])], {"value": np.array([4])}],
     )
     assert PolicyOutput(joined.actions, -3.0).rows(0, 1).logp == -3
+
+
+def test_a_caller_serves_whatever_is_queued_before_its_own_request():
+    env, echo = passive_env(), Echo()
+    attach(env, echo)
+    log_steps(env, env.start_episode("a"), [0])
+    with collector_of(env).expecting(ONE_EPISODE):
+        assert env.get_action(env.start_episode("b"), [2]) == 2
+        env.end_episode("b", [0])
+        assert echo.heard[-1] == "commit last b, end b"
+    assert echo.heard[:3] == ["observe a", "commit a", "compute b"]
+
+
+def test_an_end_behind_other_work_is_left_to_the_sampler():
+    env, echo = passive_env(), Echo()
+    attach(env, echo)
+    with collector_of(env).expecting(ONE_EPISODE):
+        log_episode(env, "a")
+    assert echo.heard == []
+
+
+def test_an_episode_is_stale_once_the_weights_have_changed_under_it():
+    env = passive_env()
+    sampler, states = attach(env), collector_of(env).episodes.open
+    with collector_of(env).expecting(ONE_EPISODE):
+        env.get_action(env.start_episode("old"), [0])
+        sampler.note_new_weights()
+        env.get_actions({env.start_episode("new"): [0], "old": [1]})
+    assert [sampler.is_stale(states[name]) for name in ("old", "new")] == [True, False]
+    assert collector_of(env).count_untaken() == 1

@@ -257,3 +257,25 @@ def test_each_row_is_within_bounds_or_not_by_itself():
 )
 def test_a_misspelt_name_gets_the_nearest_right_one(word, hint):
     assert nearest(word, ["game_over", "Gamma", 7]) == hint
+
+
+def test_many_plain_values_at_once_get_the_spaces_own_type():
+    (rows,) = Validator(Layout(UNIT, "x")).stack([[0, 1], [0.5, 0.25]])
+    assert (rows.dtype, rows.tolist()) == (np.float32, [[0, 1], [0.5, 0.25]])
+
+
+def test_a_discrete_part_of_a_nest_is_a_scalar():
+    assert {2: "found"}[read(Dict(a=Discrete(3)), {"a": 2})[0]["a"]] == "found"
+
+
+@pytest.mark.parametrize("value", [[0, 10, 60], [50, 1, 2], [0, -1, 9]])
+def test_a_value_on_its_bound_or_the_limit_is_not_blamed_for_another(value):
+    read, reports = reader(Box(0, np.float32([50, 1, 60])), "x", 10), []
+    read(value, reports)
+    assert [each[:4] for each in reports] == ["x[1]"] * (value[1] != 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpy_does_not_warn_of_a_value_that_is_refused_anyway():
+    with pytest.raises(ValidationError, match="cannot represent"):
+        read(UNIT, [0, 1e300])

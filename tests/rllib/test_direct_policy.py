@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from external_env._inference.actor import Actor
+from external_env._inference.networks import Mlp
 from external_env.rllib import ExternalEnvRunner, PGConfig, recipe
 from external_env.rllib._new_stack.direct import DirectPolicy
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing._rig import build_quickly, sampled_steps
 from mock_envs import CountingEnv
 from serving_adapters import MultiServing, PartOffPolicyServing, SimpleServing
-from tests.helpers import passive_env, policy_of, wait_until_queued
+from tests.helpers import LONG_WAIT_S, collector_of, passive_env, policy_of, wait_until_queued
 from tests.networks import Doubles, Watching
 
 pytestmark = pytest.mark.timeout(120)  # `make mutants` has a much shorter default.
@@ -257,3 +259,52 @@ class OwnModule(PGTorchRLModule):
 def test_it_gives_way_to_anything_of_the_users(change):
     config = change(PGConfig().env_runners(rollout_fragment_length=2))
     assert all(sample(config, SimpleServing(CountingEnv()), is_fast=False))
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_requests_that_wait_together_take_one_pass_in_numpy(
+    runner_on, in_thread, monkeypatch, normalize
+):
+    passes, act = [], Actor.act
+
+    def note(actor, inputs, state):
+        passes.append((len(inputs), type(actor.network)))
+        return act(actor, inputs, state)
+
+    monkeypatch.setattr(Actor, "act", note)
+    env = passive_env(gym.spaces.Box(-9, 9, (1,)), gym.spaces.Box(-9, 9, (1,)))
+    runner = runner_on(env, recipe("ppo", seed=0, normalize=normalize))
+    a, b, c = (env.start_episode() for _ in range(3))
+    asking = []
+    for observations in {a: [1], b: [2]}, {c: [3]}:
+        asking.append(in_thread(env.get_actions, observations))
+        wait_until_queued(env, len(asking))
+    sampling = in_thread(runner.sample, num_timesteps=3)
+    actions = asking[0].result(LONG_WAIT_S) | asking[1].result(LONG_WAIT_S)
+    for episode in a, b, c:
+        env.end_episode(episode, [0])
+    episodes = sampling.result(LONG_WAIT_S)
+    drawn = [9 * np.clip(each.get_actions(0), -1, 1) for each in episodes]
+    np.testing.assert_allclose(drawn, list(actions.values()), atol=1e-5)
+    assert passes == [(3, Mlp)]
+    assert episodes[0].observation_space.shape == (1,)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_an_episode_that_is_abandoned_after_its_steps_have_gone_makes_no_sample(
+    runner_on, normalize
+):
+    env = passive_env()
+    runner = runner_on(env, recipe("ppo", seed=0, normalize=normalize))
+    for episode in map(env.start_episode, "ab"):
+        for number in 0, 1:
+            env.log_action(episode, [number], 0)
+    assert len(runner.sample(num_timesteps=2)) == 2
+    collector_of(env).abandon("a", "was left")
+    env.end_episode("b", [2])
+    assert [len(each) for each in runner.sample(num_timesteps=1)] == [1]
+
+
+def test_the_episodes_of_two_runners_have_different_ids(runner_on):
+    runners = [runner_on(SimpleServing(CountingEnv()), recipe("ppo", seed=0)) for _ in range(2)]
+    assert len({runner.sample(num_timesteps=1)[0].id_ for runner in runners}) == 2

@@ -33,7 +33,9 @@ TIMEOUT_S = 10
 OBSERVATIONS = spaces.Dict(mode=spaces.Discrete(2), number=spaces.Box(-np.inf, np.inf, (1,)))
 # Few ids, so that calls often meet an open, an ended or a reused one.
 ids = st.sampled_from(["a", "b_1", 0, ("c", 1)])
-infos = st.none() | st.just("") | st.dictionaries(st.sampled_from("xy"), st.integers(), max_size=2)
+# The protocol carries integers of up to 64 bits. `call_wrongly` tries a longer one.
+integers = st.integers(-(2**63), 2**64 - 1)
+infos = st.none() | st.just("") | st.dictionaries(st.sampled_from("xy"), integers, max_size=2)
 bad_values = st.sampled_from([[math.nan], [1, 2], "text", None])
 
 
@@ -327,6 +329,9 @@ class Calls(RuleBasedStateMachine):
             (ee.InvalidReward, lambda: env.log_returns(known, own(bad), own({"x": "lost"}))),
             (ee.InvalidInfo, lambda: env.log_returns(known, own(1), own(["not a dict"]))),
         ]
+        if self.client_mode:
+            with pytest.raises(ee.InvalidInfo, match="info holds a number of more than 64 bits"):
+                env.log_returns(known, own(1), own({"x": 2**64}))
         for error, call in calls:
             with pytest.raises(error) as raised:
                 call()

@@ -143,3 +143,13 @@ def says(function, *arguments, **options):
     if isinstance(raised.value, ee.ExternalEnvError) and "(episode " in str(raised.value):
         assert f"(episode {raised.value.episode_id!r}" in str(raised.value)
     print(textwrap.fill(f"{raised.typename}: {raised.value}", 100, subsequent_indent="    "))
+
+
+def raising(*errors):
+    left = list(errors)
+
+    def raise_next():
+        if left:
+            raise left.pop(0)
+
+    return raise_next

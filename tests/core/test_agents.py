@@ -309,3 +309,11 @@ def test_a_reward_for_many_agents_restarts_the_timeout():
         env.log_returns("e", {})
     with pytest.raises(ee.EpisodeEnded, match=r"Log late rewards before end_episode"):
         env.log_returns("e", {}, step=0)
+
+
+def test_an_agent_without_a_last_observation_repeats_its_latest_one(served):
+    env, part = served(game())
+    for number in range(3):
+        env.get_action("e", {"a": [number]})
+    env.end_episode("e", {})
+    assert lives(part())["a"][-1] == (2, 0, 2, TERMINATED)

@@ -8,7 +8,7 @@ import external_env as ee
 from external_env._core.batching import BatchSize, Unit
 from external_env._core.buffer import OBSERVATION
 from external_env._core.records import Ending
-from tests.core.sampling import ONE_EPISODE, ONE_STEP, attach, log_episode, steps_of
+from tests.core.sampling import ONE_EPISODE, ONE_STEP, Echo, attach, log_episode, steps_of
 from tests.helpers import LONG_WAIT_S, NUMBER, collector_of, passive_env
 
 STEPS, WHOLE, EPISODES = Unit.STEPS, Unit.STEPS_IN_WHOLE_EPISODES, Unit.EPISODES
@@ -190,3 +190,30 @@ def test_large_arrays_are_given_back_once_they_are_empty():
         (step,) = steps_of(sampler.sample(ONE_EPISODE)[0])
         assert (step.observation, step.next_observation) == (1, 2)
         assert [table.columns for table in collector_of(env).buffer._tables.values()] == [{}]
+
+
+def test_a_batch_of_whole_episodes_takes_no_more_than_it_needs():
+    env = passive_env()
+    for name in "abc":
+        log_episode(env, name, 2)
+    sampler = drain(attach(env), env)
+    assert take(sampler, 2, WHOLE) == [("a", [0, 1], True)]
+    assert take(sampler, 2, STEPS) == [("b", [0, 1], True)]
+
+
+def test_the_buffer_grows_by_as_much_as_one_call_needs():
+    env = passive_env()
+    sampler, names = attach(env), [env.start_episode(n) for n in range(100)]
+    with collector_of(env).expecting(BatchSize(100, STEPS)):
+        for _ in range(2):
+            assert env.get_actions({n: [n % 4] for n in names}) == {n: n % 4 for n in names}
+    parts = sampler.take(BatchSize(100, STEPS))
+    assert [step.action for part in parts for step in steps_of(part)] == [n % 4 for n in names]
+
+
+def test_a_stateful_policy_keeps_its_own_lookback():
+    env = passive_env()
+    log_episode(env, "a", 3)
+    sampler = attach(env, Echo(is_stateful=True), lookback=2)
+    fragments = [part.fragments[0] for _ in range(3) for part in sampler.sample(ONE_STEP)]
+    assert [each.lookback for each in fragments] == [0, 0, 0]

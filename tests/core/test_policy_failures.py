@@ -4,18 +4,8 @@ import pytest
 from gymnasium import spaces
 
 import external_env as ee
-from tests.core.sampling import ONE_EPISODE, ONE_STEP, Echo, attach, log_episode, steps_of
+from tests.core.sampling import ONE_EPISODE, ONE_STEP, Echo, attach, log_episode, raising, steps_of
 from tests.helpers import LONG_WAIT_S, collector_of, passive_env, wait_until_queued
-
-
-def raising(*errors):
-    left = list(errors)
-
-    def raise_next():
-        if left:
-            raise left.pop(0)
-
-    return raise_next
 
 
 def test_a_policys_error_reaches_both_sides_but_ctrl_c_only_the_trainer(in_thread):

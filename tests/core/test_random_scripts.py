@@ -3,7 +3,7 @@
 import itertools
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,11 +43,12 @@ class Listener(Echo):
 
     def __init__(self):
         super().__init__(is_stateful=True)
-        self.seen = defaultdict(dict)
+        self.seen, self.env_steps = defaultdict(dict), Counter()
 
     def commit(self, events, ended):
         for event in events:
             own = self.seen[event.trajectory.episode.id, event.trajectory.agent]
+            self.env_steps[event.trajectory.episode.id] += event.completes_env_step
             if event.completes_step:
                 own[event.t - 1] = event.reward, event.info, event.observation[0].item()
             elif event.t == 0:
@@ -281,3 +282,6 @@ def test_a_stateful_policy_hears_of_every_step_and_of_late_rewards(agents):
             key: [(step.reward, step.info, step.next_observation) for step in steps]
             for key, steps in run.expected(only_trained=False).items()
         }
+        for episode in (part.episode for part in run.parts if part.is_last):
+            if not any(each.is_abandoned for each in episode.trajectories.values()):
+                assert policy.env_steps[episode.id] == episode.length

@@ -352,3 +352,30 @@ def test_a_signal_that_another_thread_caught_gets_a_sleeping_sampler_up(in_threa
         assert time.monotonic() - started < LONG_WAIT_S
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_slowed_caller_hears_of_the_close_under_its_own_name(in_thread):
+    env = passive_env(max_backlog=1)
+    env.log_action(env.start_episode("a"), [0], 0)
+    ending = in_thread(env.end_episode, "a", [1])
+    wait_until_slowed(env)
+    env.close()
+    assert str(ending.exception(LONG_WAIT_S)) == "end_episode(episode 'a'): the env was closed."
+
+
+def test_a_request_waits_for_as_long_as_its_timeout():
+    env = passive_env(action_timeout_s=0.05)
+    started = time.monotonic()
+    with pytest.raises(ee.ActionTimeout):
+        env.get_action(env.start_episode(), [0])
+    assert time.monotonic() - started > 0.049
+
+
+@pytest.mark.parametrize("call", [("get_action", [0]), ("log_returns", 1.0)])
+def test_any_call_notices_that_its_episode_has_timed_out(call):
+    env, now = passive_env(episode_timeout_s=1, action_timeout_s=0.01), [0]
+    set_clock(env, lambda: now[0])
+    env.start_episode("a")
+    now[0] = 1
+    with pytest.raises(ee.EpisodeEnded):
+        getattr(env, call[0])("a", call[1])

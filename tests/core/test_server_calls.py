@@ -2,13 +2,25 @@
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
+import external_env as ee
+from external_env._core import buffer
 from external_env._core.batching import BatchSize, Unit
 from external_env._core.layout import join
 from external_env._core.policy import FunctionPolicy
 from external_env._core.records import Call, Observations, PolicyOutput
 from external_env.env import state_of
-from tests.core.sampling import ONE_EPISODE, ONE_STEP, Echo, attach, log_episode, steps_of
+from tests.core.sampling import (
+    ONE_EPISODE,
+    ONE_STEP,
+    Echo,
+    ListRecorder,
+    attach,
+    log_episode,
+    raising,
+    steps_of,
+)
 from tests.helpers import collector_of, passive_env
 
 
@@ -141,3 +153,41 @@ def test_an_episode_is_stale_once_the_weights_have_changed_under_it():
         env.get_actions({env.start_episode("new"): [0], "old": [1]})
     assert [sampler.is_stale(states[name]) for name in ("old", "new")] == [True, False]
     assert collector_of(env).count_untaken() == 1
+
+
+def test_what_a_client_drew_before_clipping_is_stored_beside_its_action():
+    env = passive_env(Box(0, 1, (1,)))
+    call = state_of(env).calls.logged(env.start_episode("a"), [0], [1], -1.0)
+    call.observations[0].output.unclipped = [np.float32([[1.5]])]
+    collector_of(env).log(call)
+    env.end_episode("a", [0])
+    (part,) = attach(env).sample(ONE_EPISODE)
+    columns = part.fragments[0].columns
+    assert (columns[buffer.ACTION, 0][0], columns[buffer.UNCLIPPED, 0][0]) == (1, 1.5)
+
+
+def test_the_end_of_an_episode_is_the_last_thing_that_a_pass_sees():
+    env, echo = passive_env(), Echo()
+    log_episode(env, "a")
+    log_episode(env, "b", 9)
+    attach(env, echo).sample(BatchSize(10, Unit.STEPS))
+    assert echo.heard[0] == "observe a, last a"
+
+
+def test_submitting_a_request_never_runs_the_policy():
+    env = passive_env()
+    attach(env)
+    with collector_of(env).expecting(ONE_STEP):
+        assert not submit(env, env.start_episode("a"), 0).is_done
+
+
+def test_no_action_is_chosen_while_the_recorder_is_behind_unless_the_env_has_closed():
+    env, echo = passive_env(), Echo()
+    collector, recorder, sampler = collector_of(env), ListRecorder(env, 1), attach(env, echo)
+    log_episode(env, "a", 2)
+    with collector.expecting(ONE_EPISODE):
+        collector.serve_waiting()
+        assert echo.heard == []
+    recorder.close = raising(ee.RecordingFailed())
+    collector.close("it was stopped")
+    assert len(steps_of(*sampler.sample(ONE_EPISODE))) == 2

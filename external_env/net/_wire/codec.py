@@ -176,7 +176,8 @@ def wire_safe_info(site: Site, info: Any, room: int) -> tuple[Any, int]:
             return [convert(item, depth + 1) for item in value]
         if type(value) in _ATOMS or (type(value) is int and -(2**63) <= value < 2**64):
             return value
-        raise ValidationError(f"info holds a {type(value).__name__}, which cannot be sent")
+        kind = "number of more than 64 bits" if type(value) is int else type(value).__name__
+        raise ValidationError(f"info holds a {kind}, which cannot be sent")
 
     try:
         return convert(info, 0), used

@@ -95,10 +95,10 @@ class _LeafScale:
         self.log_unsquash = 0.0
         if self._is_unsquashed:
             low, high = self._low.astype(np.float64), self._high.astype(np.float64)
-            self._middle, self._radius = high / 2 + low / 2, high / 2 - low / 2
-            # RLlib's own normalize_action divides by zero where low == high.
-            self._divisor = np.where(high > low, self._radius, 1.0)
-            self.log_unsquash = float(np.log(self._divisor).sum())
+            self._middle = high / 2 + low / 2
+            # Where low == high, clipping alone fixes the action, so what was drawn can be told.
+            self._radius = np.where(high > low, high / 2 - low / 2, 1.0)
+            self.log_unsquash = float(np.log(self._radius).sum())
 
     def unsquash(self, rows: np.ndarray) -> np.ndarray:
         if self._is_unsquashed:
@@ -124,7 +124,7 @@ class _LeafScale:
         if self._is_counted or self._is_shifted:
             return np.asarray(rows.astype(np.int64) - self._low.astype(np.int64))
         if self._is_unsquashed:
-            rows = (rows - self._middle) / self._divisor
+            rows = (rows - self._middle) / self._radius
         return rows.astype(self.space.dtype)
 
 

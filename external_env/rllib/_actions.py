@@ -54,7 +54,12 @@ def in_place_of(sampled: Value, scale: ActionScale, output: PolicyOutput) -> Val
 
 
 def as_sampled(
-    scale: ActionScale, logged: PolicyOutput, logp: np.ndarray, dist_inputs: np.ndarray | None
+    scale: ActionScale,
+    logged: PolicyOutput,
+    logp: np.ndarray,
+    dist_inputs: np.ndarray | None,
+    *,
+    is_greedy: bool,
 ) -> tuple[np.ndarray, Any]:
     """Returns the log-probabilities and the distributions to store for actions from elsewhere.
 
@@ -64,8 +69,10 @@ def as_sampled(
     """
     if logged.version == NO_VERSION:
         return logp, dist_inputs
-    uploaded_logp = logged.logp + scale.log_unsquash
-    is_near = np.abs(uploaded_logp - logp) < _LARGEST_DRIFT
+    # RLlib stores 0 for a greedy action, however unlikely it is. A continuous one comes with NaN.
+    was_greedy = is_greedy & (np.nan_to_num(logged.logp) == 0)
+    uploaded_logp = np.where(was_greedy, 0.0, logged.logp + scale.log_unsquash)
+    is_near = was_greedy | (np.abs(uploaded_logp - logp) < _LARGEST_DRIFT)
     uploaded = logged.extras.get(DIST_INPUTS)
     if dist_inputs is not None and uploaded is not None and uploaded.shape == dist_inputs.shape:
         is_taken = is_near & (np.abs(uploaded - dist_inputs).max(axis=1) < _LARGEST_DRIFT)
@@ -74,11 +81,11 @@ def as_sampled(
 
 
 def one_as_drawn(
-    scale: ActionScale, logged: PolicyOutput, logp: float, dist_inputs: Any
+    scale: ActionScale, logged: PolicyOutput, logp: float, dist_inputs: Any, *, is_greedy: bool
 ) -> tuple[np.float32, Any]:
     """Does what ``as_sampled`` does, for a single action."""
     rows = None if dist_inputs is None else np.asarray(dist_inputs)[None]
-    logps, rows = as_sampled(scale, logged, np.array([logp]), rows)
+    logps, rows = as_sampled(scale, logged, np.array([logp]), rows, is_greedy=is_greedy)
     return np.float32(logps[0]), None if rows is None else rows[0]
 
 

@@ -120,14 +120,16 @@ class Networks:
         layout = layouts.observation
         operations = [self._operations(leaf, layout.is_nested) for leaf in layout.leaves]
         pairs = list(zip(layout.leaves, operations, strict=True))
-        if self._is_old and any(len(leaf.shape) > 1 and "flat" not in own for leaf, own in pairs):
+        has_matrix = any(len(leaf.shape) > 1 and "flat" not in own for leaf, own in pairs)
+        must_flatten = self._is_old and self._is_sac and _is_uneven_tuple(layout)
+        if must_flatten or (self._is_old and has_matrix):
             # This stack's network for a nest with a matrix in it miscounts the one-hot inputs.
             operations = [_ONE_HOT if leaf.is_categorical else own for leaf, own in pairs]
         return ObservationFormat(
             layout,
             operations,
             order=self._mask_first(layouts) if self._is_masked else None,
-            flatten=not (self._takes_nests or isinstance(layout.space, spaces.Box)),
+            flatten=must_flatten or not (self._takes_nests or isinstance(layout.space, spaces.Box)),
             ordered_dicts=self._is_old,
         )
 
@@ -193,6 +195,13 @@ class Networks:
             )
         order = list(range(len(layout.leaves))) if self._is_old else layout.sorted_order()
         return None if order[0] == mask else [mask, *(i for i in order if i != mask)]
+
+
+def _is_uneven_tuple(layout: Layout) -> bool:
+    """The old stack's SAC joins a Tuple's parts by itself, and fails on a nest or a scalar Box."""
+    return isinstance(layout.space, spaces.Tuple) and any(
+        len(leaf.path) > 1 or not (leaf.shape or leaf.is_categorical) for leaf in layout.leaves
+    )
 
 
 def _holds_pixels(leaf: Leaf) -> bool:

@@ -17,7 +17,7 @@ from ray.rllib.evaluation.rollout_worker import RolloutWorker
 
 from external_env.testing._rig import build_quickly, sampled_steps
 from tests.differential.paths import Path, distributions_in, follow, set_weights
-from tests.differential.scenarios import scenarios
+from tests.differential.scenarios import Move, Scenario, scenarios
 
 OTHER_PATHS = [
     Path(has_callback=True),
@@ -200,8 +200,26 @@ def assert_as_rllibs_own_runner(scenario, first):
 @settings(max_examples=max(4, settings().max_examples // 10), phases=[Phase.generate])
 @given(data=st.data())
 def test_every_path_gives_the_same_training_data(stack, algo, data):
-    scenario = data.draw(scenarios(stack, algo))
-    first = follow(scenario, Path())
+    assert_every_path_agrees(data.draw(scenarios(stack, algo)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*Overriding environment rllib", "ignore:.*Box action space")
+@pytest.mark.parametrize(
+    "space",
+    [gym.spaces.Box(np.float32([0, 3]), np.float32([1, 3])), gym.spaces.MultiDiscrete([9] * 16)],
+    ids=["a part that is fixed", "no action is likely"],
+)
+def test_greedy_actions_agree_on_every_path(space):
+    rounds = [[[Move(i, 0, None, 1 + i + 3 * half) for i in range(3)]] for half in range(2)]
+    settings = {"explore": False, "normalize": True, "has_filter": False, "weights_seed": 0}
+    script = {"rounds": rounds, "endings": [(0, False)] * 3}
+    model, seen = {"fcnet_hiddens": [8]}, gym.spaces.Discrete(2)
+    assert_every_path_agrees(Scenario("new", "ppo", space, seen, model, **settings, **script))
+
+
+def assert_every_path_agrees(scenario):
+    stack, first = scenario.stack, follow(scenario, Path())
     if stack == "new":
         assert first.policy == ("ConnectorPolicy" if scenario.is_recurrent else "DirectPolicy")
     assert_follows_the_script(scenario, first)

@@ -10,6 +10,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from external_env import ConfigurationError, ExternalEnv
 from external_env.rllib import recipe
+from mock_envs import CountingEnv
+from serving_adapters import MultiServing
 from tests.helpers import creator
 
 ALGOS = ["pg", "ppo", "dqn", "sac", "appo", "impala"]
@@ -133,3 +135,28 @@ def test_a_mask_is_honoured_wherever_its_key_stands(build_algo, stack, algo):
     config = small(algo, stack, masked=True)
     env = assert_trains(build_algo, config, Discrete(5), space, allow_one_or_more)
     assert all(observation["action_mask"][action] for observation, action in env.served)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "space",
+    [
+        Tuple([Tuple([MultiBinary(4)])]),
+        Tuple([Dict(a=Discrete(3, start=1)), Box(0, 1, (2, 3))]),
+        Tuple([Box(0, 1, ()), VECTOR]),
+        Dict(a=Tuple([Discrete(3), VECTOR]), b=VECTOR),
+    ],
+    ids=str,
+)
+def test_sac_on_the_old_stack_takes_any_nest(build_algo, space):
+    assert_trains(build_algo, small("sac", "old"), VECTOR, space)
+
+
+@pytest.mark.slow
+def test_a_recurrent_policy_chooses_nested_actions_for_many_episodes_at_once(build_algo):
+    def simulator():
+        return CountingEnv([5], action_space=Dict(speed=VECTOR, gear=Discrete(2)))
+
+    config = small("ppo", "new").environment(creator(lambda: MultiServing(simulator, 3, 3)))
+    config.rl_module(model_config={"use_lstm": True, "max_seq_len": 4})
+    train_until_changed(build_algo(config))

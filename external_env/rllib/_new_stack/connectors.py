@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
@@ -144,7 +145,7 @@ class ConnectorPolicy(RunnerPolicy):
     def _propose(self, event: Event, track: _Track, extras: dict[str, Any]) -> PolicyOutput:
         layouts, output = event.trajectory.layouts, event.logged
         scale, version = self._formats(event).action, _internals.weights_version(self._runner)
-        action = extras.pop(Columns.ACTIONS)
+        action, is_greedy = extras.pop(Columns.ACTIONS), self._exploration.is_greedy
         for_env = extras.pop(Columns.ACTIONS_FOR_ENV, action)
         if (dist_inputs := extras.get(Columns.ACTION_DIST_INPUTS)) is not None:
             require_numbers(np.asarray(dist_inputs))
@@ -152,14 +153,15 @@ class ConnectorPolicy(RunnerPolicy):
             output = PolicyOutput(self._exploration.random_action(layouts.action), version=version)
         if output is None:
             logp = extras.get(Columns.ACTION_LOGP, math.nan)
-            is_greedy = not self._exploration.is_on
             output = _actions.chosen(scale, action, for_env, logp, version, is_greedy=is_greedy)
         else:
             action = _actions.in_place_of(action, scale, output)
             if Columns.ACTION_LOGP in extras:
                 exists = scale.exists(output.actions)[0]
                 logp = self._logp(track.chunk, dist_inputs, action) if exists else -math.inf
-                stored, dist_inputs = _actions.one_as_drawn(scale, output, logp, dist_inputs)
+                stored, dist_inputs = _actions.one_as_drawn(
+                    scale, output, logp, dist_inputs, is_greedy=is_greedy
+                )
                 extras[Columns.ACTION_LOGP] = stored
                 if dist_inputs is not None:
                     extras[Columns.ACTION_DIST_INPUTS] = dist_inputs
@@ -220,6 +222,9 @@ class ConnectorPolicy(RunnerPolicy):
         runner, groups = self._runner, [events]
         if _internals.learning_filters(_internals.env_to_module(runner).connectors):
             groups = [[e for e in events if _trains(e) == trains] for trains in (True, False)]
+        if any(map(_has_discrete_part, events)) and runner.module.is_stateful():
+            # RLlib takes such a part's time axis for a spare one, and then mixes the rows' logps.
+            groups = [[event] for event in events]
         for group in filter(None, groups):
             episodes = self._show(group)
             inputs = self._to_module(group, episodes)
@@ -348,6 +353,11 @@ class ConnectorPolicy(RunnerPolicy):
 def mark_ended(shown: Any, episode: EpisodeState) -> None:
     shown.is_terminated = episode.ending is Ending.TERMINATED
     shown.is_truncated = episode.ending is Ending.TRUNCATED
+
+
+def _has_discrete_part(event: Event) -> bool:
+    actions = event.trajectory.layouts.action
+    return actions.is_nested and any(isinstance(leaf.space, Discrete) for leaf in actions.leaves)
 
 
 def _trains(event: Event) -> bool:

@@ -167,7 +167,11 @@ class DirectPolicy(RunnerPolicy):
             start += len(event.rows)
             if POLICY_LOGP in own:
                 own[POLICY_LOGP], own[DIST_INPUTS] = as_sampled(
-                    self._scale, output, own[POLICY_LOGP], own[DIST_INPUTS]
+                    self._scale,
+                    output,
+                    own[POLICY_LOGP],
+                    own[DIST_INPUTS],
+                    is_greedy=self._exploration.is_greedy,
                 )
             event.extras = {
                 **(event.extras or {}),

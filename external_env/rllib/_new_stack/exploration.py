@@ -18,6 +18,10 @@ class Exploration:
     """The steps of all runners so far. Schedules such as DQN's epsilon run on it."""
     _spaces: dict[Layout, Any] = field(default_factory=dict)
 
+    @property
+    def is_greedy(self) -> bool:
+        return not (self.is_on or self.is_random)
+
     def random_action(self, layout: Layout) -> Batch:
         if layout not in self._spaces:  # A copy, which leaves the user's own generator alone.
             self._spaces[layout] = copy.deepcopy(layout.space)

@@ -173,13 +173,13 @@ class OldStackPolicy(RunnerPolicy):
                 ActionConnectorDataType(*address, (action, *own))
             ).output
             output, scale = event.logged, self._sampling.formats[event.trajectory.layouts].action
+            is_greedy = not self._sampling.config.explore
             if output is None:
                 logp, version = self._true_logp(policy, extras), int(policy.num_grad_updates)
-                is_greedy = not self._sampling.config.explore
                 output = _actions.chosen(scale, action, for_env, logp, version, is_greedy=is_greedy)
             else:
                 action = _actions.in_place_of(action, scale, output)
-                extras = _rescored(policy, track, extras, scale, output, action)
+                extras = _rescored(policy, track, extras, scale, output, action, is_greedy)
             track.proposed = ActionConnectorDataType(*address, (action, state, extras))
             track.proposed_columns = _actions.choice_columns(output)
             yield output
@@ -293,6 +293,7 @@ def _rescored(
     scale: ActionScale,
     logged: PolicyOutput,
     action: Any,
+    is_greedy: bool,
 ) -> dict[str, Any]:
     """Replaces the probability of the discarded sample with that of the logged action."""
     has_probability = extras.keys() & {SampleBatch.ACTION_LOGP, SampleBatch.ACTION_PROB}
@@ -302,7 +303,7 @@ def _rescored(
     exists = scale.exists(logged.actions)[0]
     logp = _logp(policy, track.observed.sample_batch, action) if exists else -math.inf
     stored, dist_inputs = _actions.one_as_drawn(
-        scale, logged, logp, extras.get(SampleBatch.ACTION_DIST_INPUTS)
+        scale, logged, logp, extras.get(SampleBatch.ACTION_DIST_INPUTS), is_greedy=is_greedy
     )
     scores = {
         SampleBatch.ACTION_LOGP: stored,

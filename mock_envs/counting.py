@@ -75,7 +75,7 @@ class CountingEnv(gym.Env[Any, Any]):
             self._payloads.seed(0)
             # Another copy, because gymnasium and RLlib reseed and sample an env's spaces.
             self.observation_space = gym.spaces.Dict(
-                payload=copy.deepcopy(payload_space), position=self.observation_space
+                payload=copy.deepcopy(self._payloads), position=self.observation_space
             )
         self.ledger = Ledger() if ledger is None else ledger
         self._plans = zip(itertools.cycle(episode_lengths), itertools.cycle(truncate), strict=False)

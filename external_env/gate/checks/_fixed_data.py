@@ -73,7 +73,7 @@ def fixed_config(stack: str, algo: str, variant: str) -> Any:
     config = recipe(algo, stack=stack, seed=0)
     config.environment(FixedSteps, env_config={"actions": actions})
     config.training(gamma=GAMMA, **_SETTINGS[algo] | _VARIANTS.get(variant, {}))
-    network = {"fcnet_hiddens": [5], "fcnet_activation": "tanh"}
+    network: dict[str, Any] = {"fcnet_hiddens": [5], "fcnet_activation": "tanh"}
     if variant == "recurrent":  # One episode is padded, one fits and one is split.
         network |= {"use_lstm": True, "lstm_cell_size": 3, "max_seq_len": 4}
     if (algo, variant) == ("ppo", "recurrent"):  # Here the KL coefficient falls instead of rising.

@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import external_env as ee
+from external_env._core import buffer
 from external_env._core.batching import BatchSize, Unit
 from external_env._core.buffer import OBSERVATION
 from external_env._core.records import Ending
@@ -217,3 +218,42 @@ def test_a_stateful_policy_keeps_its_own_lookback():
     sampler = attach(env, Echo(is_stateful=True), lookback=2)
     fragments = [part.fragments[0] for _ in range(3) for part in sampler.sample(ONE_STEP)]
     assert [each.lookback for each in fragments] == [0, 0, 0]
+
+
+def test_each_stale_episode_waits_through_one_change_of_the_weights_before_it_is_dropped(caplog):
+    env = passive_env()
+    sampler = attach(env)
+    for name in "ab":
+        with collector_of(env).expecting(BatchSize(99, STEPS)):
+            env.get_action(env.start_episode(name), [0])
+            env.end_episode(name, [1])
+        sampler.note_new_weights()
+        assert sampler.take(ONE_EPISODE) == []
+    assert caplog.messages == [
+        "1 episodes that began under earlier weights were dropped, because every batch since has "
+        "been sized in episodes. Size batches in steps to train on them."
+    ]
+    assert take(sampler, 9, STEPS) == [("b", [0], True)]
+    assert not collector_of(env).batcher._passed_over
+
+
+def test_an_episode_that_ends_after_its_steps_have_gone_adds_no_length_and_leaves_no_info():
+    env = passive_env()
+    env.start_episode("a")
+    for t in range(9):
+        env.log_action("a", [t], 0)
+        env.log_returns("a", 1, {"t": t})
+    sampler = attach(env)
+    for _ in range(2):
+        sampler.sample(BatchSize(4, STEPS))
+    assert list(collector_of(env).episodes.open["a"].trajectories[None].infos) == [7, 8]
+    env.close()
+    assert [(part.length, part.is_last) for part in sampler.sample(ONE_STEP)] == [(0, True)]
+
+
+def test_large_arrays_stay_while_they_hold_a_step(monkeypatch):
+    monkeypatch.setattr(buffer, "_LARGE", 0)
+    env = passive_env()
+    log_episode(env, "a", 2)
+    sampler = drain(attach(env), env)
+    assert [take(sampler, 1, STEPS) for _ in range(2)] == [[("a", [0], False)], [("a", [1], True)]]

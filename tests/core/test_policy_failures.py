@@ -4,6 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import external_env as ee
+from external_env._core.batching import BatchSize, Unit
 from tests.core.sampling import ONE_EPISODE, ONE_STEP, Echo, attach, log_episode, raising, steps_of
 from tests.helpers import LONG_WAIT_S, collector_of, passive_env, wait_until_queued
 
@@ -171,3 +172,39 @@ def test_ctrl_c_while_a_caller_waits_takes_its_request_out_of_the_queue(monkeypa
         env.get_action(env.start_episode("a"), [1])
     assert collector_of(env).backlog == 0
     env.log_action("a", [1], 0)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_logged_steps_that_fail_together_are_tried_one_by_one(count):
+    env, policy = passive_env(), FailsOn()
+    for episode_id in range(count):
+        env.log_action(env.start_episode(episode_id), [13 if episode_id == 1 else 0], 0)
+    with pytest.raises(ee.PolicyFailed, match=r"^In episode 1, "):
+        attach(env, policy).sample(BatchSize(9, Unit.STEPS))
+    assert policy.heard[2:6] == ["observe 0", "commit 0", "observe 1", "rollback 1"]
+
+
+@pytest.mark.filterwarnings("ignore::external_env.ExternalEnvWarning")
+def test_the_trainer_does_not_hear_of_callers_faults_and_their_steps_are_counted_as_dropped():
+    env = passive_env(observation_space=spaces.Discrete(3))
+    for name in "ab":
+        env.start_episode(name)
+        for observation in 0, 1, 2, 3:
+            env.log_action(name, observation, 0)
+    env.start_episode("c")
+    for _ in range(10):
+        env.log_action("c", 1, 0)
+    (part,) = attach(env, OnlyKnownCategories()).sample(BatchSize(9, Unit.STEPS))
+    assert (part.episode.id, collector_of(env).batcher.num_discarded) == ("c", 4)
+
+
+def test_ctrl_c_just_before_a_caller_runs_the_policy_leaves_the_policy_free(monkeypatch):
+    env = passive_env()
+    attach(env)
+    collector = collector_of(env)
+    with collector.expecting(ONE_STEP):
+        monkeypatch.setattr(collector, "_serve_here", lambda *_: raising(KeyboardInterrupt())())
+        with pytest.raises(KeyboardInterrupt):
+            env.get_action(env.start_episode("a"), [1])
+        monkeypatch.undo()
+        assert env.get_action("a", [2]) == 2

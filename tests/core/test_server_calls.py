@@ -21,7 +21,7 @@ from tests.core.sampling import (
     raising,
     steps_of,
 )
-from tests.helpers import collector_of, passive_env
+from tests.helpers import NUMBER, collector_of, passive_env
 
 
 def submit(env, episode_id, number):
@@ -191,3 +191,53 @@ def test_no_action_is_chosen_while_the_recorder_is_behind_unless_the_env_has_clo
     recorder.close = raising(ee.RecordingFailed())
     collector.close("it was stopped")
     assert len(steps_of(*sampler.sample(ONE_EPISODE))) == 2
+
+
+@pytest.mark.parametrize("has_many_agents", [False, True])
+@pytest.mark.parametrize("max_backlog", [1, 100])
+def test_a_logged_action_is_refused_at_once_while_an_action_is_awaited(
+    has_many_agents, max_backlog
+):
+    kind = ee.ExternalMultiAgentEnv if has_many_agents else ee.ExternalEnv
+    env, value = (
+        kind(NUMBER, NUMBER, max_backlog=max_backlog),
+        {"x": [0]} if has_many_agents else [0],
+    )
+    collector_of(env).submit(
+        state_of(env).calls.observed("get_action", env.start_episode("a"), value)
+    )
+    with pytest.raises(ee.EpisodeBusy) as raised:
+        env.log_action("a", value, value)
+    assert str(raised.value) == (
+        "log_action(episode 'a'): another thread is waiting for an action in this episode. Let "
+        "that call return first, or give each thread its own episode."
+    )
+
+
+def test_a_server_can_report_on_an_env_that_nothing_samples_yet():
+    env = ee.ExternalMultiAgentEnv(NUMBER, NUMBER)
+    for name in "ab":
+        env.log_action(env.start_episode(name), {"x": [0]}, {"x": [0]})
+    collector = collector_of(env)
+    assert [each.serial for each in collector.episodes.open.values()] == [0, 1]
+    env.end_episode("a", {"x": [1]})
+    assert (collector.count_untaken(), collector.recording.steps_written) == (1, 0)
+
+
+def test_an_action_is_not_chosen_while_no_batch_is_expected():
+    env = passive_env()
+    sampler = attach(env)
+    assert not sampler.gather(ONE_STEP, 0)
+    call = submit(env, env.start_episode("a"), 0)
+    collector_of(env).serve_waiting()
+    assert not call.is_done
+
+
+def test_only_the_latest_results_of_untrained_episodes_are_kept():
+    env = passive_env()
+    for n in range(1001):
+        log_episode(env, n, training_enabled=False)
+    log_episode(env, "trained")
+    (sampler := attach(env)).sample(ONE_EPISODE)
+    count, results = sampler.take_untrained()
+    assert (count, len(results)) == (1001, 1000)

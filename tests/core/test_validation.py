@@ -279,3 +279,34 @@ def test_a_value_on_its_bound_or_the_limit_is_not_blamed_for_another(value):
 def test_numpy_does_not_warn_of_a_value_that_is_refused_anyway():
     with pytest.raises(ValidationError, match="cannot represent"):
         read(UNIT, [0, 1e300])
+
+
+@pytest.mark.parametrize("size", [2, 100])
+def test_an_array_of_the_spaces_own_type_must_have_its_shape(size):
+    with pytest.raises(ValidationError, match="has shape"):
+        read(Box(0, 1, (size,)), np.zeros(size + 1, np.float32))
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (100,)])
+def test_each_number_of_an_array_is_held_to_its_own_bounds(shape):
+    high = np.full(shape, 9, np.float32)
+    high.flat[-1] = 1
+    space = Box(high - 9, high)
+    assert len(read(space, np.full(shape, 5, np.float32))[1]) == 1
+    assert read(space, np.full(shape, 0.5, np.float32))[1] == []
+
+
+def test_a_plain_integer_gets_the_spaces_own_type_and_is_no_vector():
+    space = Discrete(3, dtype=np.int32)
+    assert read(space, 2)[0].dtype == Layout(space, "x").leaves[0].low.dtype == np.int32
+    with pytest.raises(ValidationError, match="has shape"):
+        read(MultiBinary(1), 1)
+
+
+def test_an_empty_dict_is_a_nest_without_leaves():
+    assert read(Dict(), {}) == ({}, [])
+
+
+def test_rllibs_own_space_for_lists_gets_the_advice_on_padding():
+    with pytest.raises(ConfigurationError, match="pad it into a Box"):
+        Layout(type("Repeated", (), {})(), "x")

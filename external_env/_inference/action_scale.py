@@ -96,7 +96,7 @@ class _LeafScale:
         if self._is_unsquashed:
             low, high = self._low.astype(np.float64), self._high.astype(np.float64)
             self._middle = high / 2 + low / 2
-            # Where low == high, clipping alone fixes the action, so what was drawn can be told.
+            # Where low == high, a radius of 1 keeps the drawn value, and clipping fixes the action.
             self._radius = np.where(high > low, high / 2 - low / 2, 1.0)
             self.log_unsquash = float(np.log(self._radius).sum())
 

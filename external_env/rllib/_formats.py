@@ -123,7 +123,8 @@ class Networks:
         has_matrix = any(len(leaf.shape) > 1 and "flat" not in own for leaf, own in pairs)
         must_flatten = self._is_old and self._is_sac and _is_uneven_tuple(layout)
         if must_flatten or (self._is_old and has_matrix):
-            # This stack's network for a nest with a matrix in it miscounts the one-hot inputs.
+            # The old stack's network for a nest with a matrix in it miscounts the one-hot inputs.
+            # Before flattening, too, we make those vectors ourselves.
             operations = [_ONE_HOT if leaf.is_categorical else own for leaf, own in pairs]
         return ObservationFormat(
             layout,

@@ -223,7 +223,8 @@ class ConnectorPolicy(RunnerPolicy):
         if _internals.learning_filters(_internals.env_to_module(runner).connectors):
             groups = [[e for e in events if _trains(e) == trains] for trains in (True, False)]
         if any(map(_has_discrete_part, events)) and runner.module.is_stateful():
-            # RLlib takes such a part's time axis for a spare one, and then mixes the rows' logps.
+            # RLlib drops the time axis of a nested Discrete action, and so gets the logps of a
+            # batch wrong. With one row for each pass, they are right.
             groups = [[event] for event in events]
         for group in filter(None, groups):
             episodes = self._show(group)

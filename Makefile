@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := -n 2 --dist worksteal
 
-.PHONY: train test test-all test-quick test-thorough fuzz faults kit-power calibration coverage mutants docs wheels lint gate gate-power install
+.PHONY: train test test-all test-quick test-thorough fuzz faults known-answers learning kit-power calibration coverage mutants docs wheels lint gate gate-power install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -29,6 +29,13 @@ fuzz: $(READY)
 faults: $(READY)
 	$(BIN)/pytest $(PARALLEL) --hypothesis-profile thorough --timeout 3600 -rP --show-capture stdout \
 		tests/net/test_fault_schedules.py $(ARGS)
+
+known-answers: $(READY)
+	$(BIN)/pytest $(PARALLEL) --whole-matrix tests/known_answers $(ARGS)
+
+learning: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt stable-baselines3
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.learning.suite $(ARGS)
 
 kit-power: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.testing.power $(ARGS)

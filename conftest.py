@@ -32,6 +32,7 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--learning-seed", type=int, default=0, help="the learning tests' seed")
     parser.addoption("--no-extended", action="store_true", help="leave out the long variants")
+    parser.addoption("--whole-matrix", action="store_true", help="every known-answer case")
 
 
 def pytest_configure():

@@ -31,6 +31,7 @@ nav:
       - command-line.md
       - rllib.md
       - protocol.md
+      - learning.md
       - speed.md
       - api.md
   - For contributors:

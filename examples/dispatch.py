@@ -99,7 +99,7 @@ class DispatchServing(ExternalEnv):
 def compare(seed=0):
     """Minutes for each job under the rule and under the learned policy, on the same new shifts."""
     iterations = 12
-    config = recipe("ppo", seed=seed).training(gamma=0.9, lambda_=0.9, vf_loss_coeff=1.0)
+    config = recipe("ppo", seed=seed).training(gamma=0.9)
     config.environment(DispatchServing, env_config={"shifts_on_the_rule": 20})
     config.evaluation(
         evaluation_interval=iterations,

@@ -1,6 +1,5 @@
 serving: junction:Junction
 algo: ppo
-normalize: true
 max_steps: 12000
 gamma: 0.9
 lr: 2e-3

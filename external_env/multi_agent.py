@@ -61,7 +61,10 @@ class ExternalMultiAgentEnv(ExternalEnv):
         *,
         action_logp: Mapping[Any, float | None] | None = None,
     ) -> None:
-        """Records the actions of the agents that you chose for. Others may use ``get_action``."""
+        """Records the actions of the agents that you chose for. Others may use ``get_action``.
+
+        An action for an agent that has finished raises ``InvalidAction``.
+        """
         self._external_env.calls.log_action(episode_id, observation_dict, action_dict, action_logp)
 
     def log_returns(  # type: ignore[override]

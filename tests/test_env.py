@@ -167,7 +167,7 @@ def caught():
 def test_each_kind_of_slip_draws_one_warning(caught):
     assert [str(warning.message).split(".")[0] for warning in caught] == [
         "log_returns(episode 'a'): the episode has no action yet, so this reward belongs to no "
-        "step and is left out",
+        "step",
         "log_action(episode 'a'): action is 42, outside Discrete(4)",
         "end_episode(episode 'a'): observation[0] is 2",
     ]

@@ -7,11 +7,15 @@ from typing import Any, cast
 from external_env import errors
 from external_env._core.lifecycle import EpisodeTable, finish
 from external_env._core.messages import call_error, unchanged
-from external_env._core.records import Call, Ending, EpisodeState, Observations, Trajectory
+from external_env._core.records import (
+    REMEMBERED_AGENTS,
+    Call,
+    Ending,
+    EpisodeState,
+    Observations,
+    Trajectory,
+)
 from external_env._core.spaces import EVERYONE, Agent, Spaces
-
-# An episode remembers so many finished agents. In an endless one, they would fill the memory.
-REMEMBERED_AGENTS = 1024
 
 
 class AgentsEpisodeState(EpisodeState):
@@ -32,10 +36,13 @@ class AgentsEpisodeState(EpisodeState):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.leaving: dict[Agent, Ending] = {}
-        """Agents that are marked as done. The next call may hold their last observations."""
+        """Agents that are marked as done. The next call may hold their last observations.
+
+        A truncated agent stays here until its own comes, since the learner bootstraps from it.
+        """
         self.finished: OrderedDict[Agent, Trajectory] = OrderedDict()
         self.unseen: set[Agent] = set()
-        """Finished agents whose last observation has not come. It may come late, and is ignored."""
+        """Finished agents whose last observation has not come. A late one draws no warning."""
         self.env_step = -1
         self.is_env_step_open = False
         self.incomplete_steps: Counter[int] = Counter()
@@ -52,12 +59,17 @@ class AgentsTable(EpisodeTable):
         """An entry of ``call.observations`` lacks its ``output`` or its ``values`` if none came."""
         episode = cast(AgentsEpisodeState, self.get(call.name, call.episode_ids[0], "log"))
         for each in call.observations:
-            if not ((each.output and each.values) or episode.has_finished(each.agent)):
-                text = unchanged(
-                    "the agent is in only one of the two dicts",
-                    "pass an observation and an action for each agent that acts",
-                )
-                raise call_error(errors.InvalidAction, call.name, episode.id, text, each.agent)
+            has_finished = episode.has_finished(each.agent)
+            if has_finished and each.output:
+                problem = "the agent was marked as done, so it takes no more steps"
+                remedy = "give an agent that comes back a new id, or mark it only at its end"
+            elif not (has_finished or (each.output and each.values)):
+                problem = "the agent is in only one of the two dicts"
+                remedy = "pass an observation and an action for each agent that acts"
+            else:
+                continue
+            text = unchanged(problem, remedy)
+            raise call_error(errors.InvalidAction, call.name, episode.id, text, each.agent)
         super().log(call)
 
     def reward_agents(
@@ -112,14 +124,12 @@ class AgentsTable(EpisodeTable):
             if not episode.has_finished(each.agent):
                 each.trajectories = (self._trajectory(episode, each.agent),)
                 acting.append(each)
-            elif each.output is not None:
-                ignored.append(each)
             elif each.agent in episode.unseen:
                 episode.unseen.remove(each.agent)
             elif each.agent in episode.finished:
                 ignored.append(each)
         for episode in episodes.values():
-            self._finish_agents(call, episode)
+            self._finish_agents(call, episode, may_wait=True)
         call.observations, call.ignored = acting, ignored
 
     def _count_actions(self, call: Call) -> None:
@@ -143,7 +153,7 @@ class AgentsTable(EpisodeTable):
         episode = cast(AgentsEpisodeState, call.episodes[0])
         if ending is not None and episode.leaving.get(EVERYONE) is not Ending.TRUNCATED:
             episode.leaving[EVERYONE] = ending
-        self._finish_agents(call, episode)
+        self._finish_agents(call, episode, may_wait=False)
         abandoned = list(episode.trajectories.values())
         call.finished = (*call.finished, *(finish(each, None, None) for each in abandoned))
         episode.finished.update(episode.trajectories)
@@ -152,15 +162,22 @@ class AgentsTable(EpisodeTable):
         episode.ending = episode.leaving.get(EVERYONE, Ending.TRUNCATED)
         episode.trajectories = episode.finished
 
-    def _finish_agents(self, call: Call, episode: AgentsEpisodeState) -> None:
+    def _finish_agents(self, call: Call, episode: AgentsEpisodeState, *, may_wait: bool) -> None:
         """Ends the trajectories of the agents that have been marked as done."""
         if not episode.leaving:
             return
         everyone = episode.leaving.pop(EVERYONE, None)
         endings = dict.fromkeys(episode.trajectories, everyone) if everyone else {}
         endings |= episode.leaving
-        episode.leaving = {EVERYONE: everyone} if everyone else {}
         last = {o.agent: o.values for o in call.observations if _is_about(o, episode)}
+        awaited = [
+            agent
+            for agent, ending in endings.items()
+            if ending is Ending.TRUNCATED and agent in episode.trajectories and agent not in last
+        ]
+        waiting = awaited[-REMEMBERED_AGENTS:] if may_wait else ()
+        episode.leaving = {agent: endings.pop(agent) for agent in waiting}
+        episode.leaving |= {EVERYONE: everyone} if everyone else {}
         finished = list(call.finished)
         for agent, ending in endings.items():
             trajectory = episode.finished[agent] = self._trajectory(episode, agent)

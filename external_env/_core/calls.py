@@ -11,7 +11,7 @@ from external_env._core.arguments import Arguments, Site, check_step, copy_info,
 from external_env._core.layout import Value, join
 from external_env._core.messages import brief, call_error, where
 from external_env._core.records import Call, Ending, Info, Observations, PolicyOutput
-from external_env._core.spaces import EVERYONE, ONLY_AGENT, Agent, Spaces, builtin_id, is_agent_id
+from external_env._core.spaces import EVERYONE, Agent, Spaces, builtin_id, is_agent_id
 
 # RLlib's key for the part of an info that concerns every agent.
 _COMMON = "__common__"
@@ -35,7 +35,7 @@ class Backend(Protocol):
         infos: Mapping[Agent, Info],
         endings: Mapping[Agent, Ending],
         step: int | None,
-    ) -> list[Agent]: ...
+    ) -> None: ...
 
 
 class CallValidator:
@@ -163,8 +163,8 @@ class CallValidator:
             self._warn_once(
                 "finished agent",
                 Site(call.name, each.episode_ids[0], each.agent),
-                "the agent was marked as done, so it takes no more steps and this one is left "
-                "out. Give an agent that comes back a new id, or mark it as done only at its end.",
+                "the agent was marked as done, so it gets no more actions. "
+                "Give an agent that comes back a new id, or mark it as done only at its end.",
             )
 
     def _output(self, site: Site, action: Value, logp: Any) -> PolicyOutput:
@@ -187,9 +187,8 @@ class CallValidator:
         self._warn_once(
             "early reward",
             site,
-            f"the {'episode' if site.agent is ONLY_AGENT else 'agent'} has no action yet, so this "
-            "reward belongs to no step and is left out. Log each reward after the action that "
-            "earned it.",
+            "the episode has no action yet, so this reward belongs to no step. It counts in the "
+            "return, but is not learned from. Log each reward after the action that earned it.",
         )
 
     def _warn_once(self, topic: str, site: Site, text: str) -> None:
@@ -234,9 +233,7 @@ class AgentsCallValidator(CallValidator):
             site, "multiagent_done_dict", multiagent_done_dict, Ending.TERMINATED
         )
         endings |= self._flagged(site, "truncated_dict", truncated_dict, Ending.TRUNCATED)
-        for agent in self._backend.add_rewards(episode_id, rewards, infos, endings, step):
-            if rewards[agent]:  # Games pay all agents on every step, mostly nothing.
-                self._warn_of_early_reward(site._replace(agent=agent))
+        self._backend.add_rewards(episode_id, rewards, infos, endings, step)
 
     def observed(self, name: str, episode_id: Hashable, observation: Value) -> Call:
         site, ids, checked = Site(name, episode_id), (episode_id,), []
@@ -264,17 +261,13 @@ class AgentsCallValidator(CallValidator):
         by_agent = {each.agent: each for each in call.observations}
         for agent, value in actions.items():
             own, arguments = self._find(site, agent)
-            if own.agent not in by_agent:  # The episode table refuses this, unless it has finished.
+            if own.agent not in by_agent:  # The episode table refuses this.
                 by_agent[own.agent] = Observations(
                     call.episode_ids, arguments.layouts, [], own.agent
                 )
             by_agent[own.agent].output = self._output(own, value, logps.get(agent))
         call.observations = list(by_agent.values())
         return call
-
-    def log(self, call: Call) -> None:
-        super().log(call)
-        self.warn_of_finished_agents(call)
 
     def end(self, call: Call, truncated: bool) -> None:
         super().end(call, truncated)

@@ -26,7 +26,7 @@ from external_env._core.records import (
     Info,
     RecordingStatus,
 )
-from external_env._core.spaces import Agent
+from external_env._core.spaces import ONLY_AGENT, Agent
 from external_env._core.work import Notice, Work, head_of, store_as_notices
 
 # Ctrl-C may go to any thread. Its handler runs on the main one, but only once that is awake.
@@ -178,6 +178,7 @@ class Collector:
             if self._closed_because is not None or self.episodes.timeout_s is not None:
                 self._admit("log_returns", episode_id)
             if (trajectory := self.episodes.reward(episode_id, step)) is None:
+                self.episodes.open[episode_id].add_early_reward(ONLY_AGENT, reward)
                 return False
             self.buffer.add_reward(trajectory, reward, info, step)
             return True
@@ -189,17 +190,18 @@ class Collector:
         infos: Mapping[Agent, Info],
         endings: Mapping[Agent, Ending],
         step: int | None,
-    ) -> list[Agent]:
-        """Adds many agents' rewards, and returns the agents that have no action to credit yet."""
+    ) -> None:
+        """Adds many agents' rewards. It never blocks."""
         self._check_recorder()
         with self.lock:
             self._admit("log_returns", episode_id)
             table = cast(AgentsTable, self.episodes)
             found = table.reward_agents(episode_id, rewards, endings, step)
             for agent, trajectory in found.items():
-                if trajectory is not None:
+                if trajectory is None:
+                    table.open[episode_id].add_early_reward(agent, rewards[agent])
+                else:
                     self.buffer.add_reward(trajectory, rewards[agent], infos.get(agent), step)
-            return [agent for agent, trajectory in found.items() if trajectory is None]
 
     def end(self, call: Call, ending: Ending) -> None:
         """Blocks only while the backlog is full."""

@@ -13,6 +13,9 @@ from external_env._core.spaces import ONLY_AGENT, Agent, Layouts
 
 Info = dict[Any, Any]
 
+REMEMBERED_AGENTS = 1024
+"""An episode remembers so many finished agents. In an endless one, they would fill the memory."""
+
 NO_VERSION = -1
 """The weights version of an action that the caller chose."""
 
@@ -30,6 +33,7 @@ class EpisodeState:
 
     __slots__ = (
         "deferred_rewards",
+        "early_rewards",
         "ending",
         "failure",
         "id",
@@ -56,6 +60,8 @@ class EpisodeState:
         """How many of its calls are blocked. The episode cannot time out meanwhile."""
         self.deferred_rewards: Sequence[tuple[Trajectory, float, Info | None]] = ()
         """Rewards that came while an action was awaited. They go to the action that follows."""
+        self.early_rewards: dict[Agent, float] | None = None
+        """By agent, rewards from before its first action. They count in returns, but in no step."""
         self.weights_epoch: int | None = None
         """How often the weights had been replaced when the policy first acted in it."""
         self.failure: str | None = None
@@ -63,6 +69,20 @@ class EpisodeState:
         self.length = 0
         self.total_reward = self.seconds = 0.0
         self.ending: Ending | None = None
+
+    def add_early_reward(self, agent: Agent, reward: float) -> None:
+        self.total_reward += reward
+        early = self.early_rewards = self.early_rewards or {}
+        if reward and (agent in early or len(early) < REMEMBERED_AGENTS):
+            early[agent] = early.get(agent, 0.0) + reward
+
+    def returns_by_agent(self) -> dict[Agent, float]:
+        """Once it has ended, returns the sum of rewards of each agent that acted or was paid."""
+        returns = dict(self.early_rewards or {})
+        for agent, each in self.trajectories.items():
+            if each.length:
+                returns[agent] = returns.get(agent, 0.0) + each.total_reward
+        return returns
 
 
 class Trajectory:

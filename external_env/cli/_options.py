@@ -32,14 +32,11 @@ def setting(name: str, help: str, panel: str = WHAT, **more: Any) -> Any:
     return option(panel, help, show_default=str(default), **more)
 
 
-def given(
-    env_config: str | None, init_from: Path | None, normalize: bool, **others: Any
-) -> dict[str, Any]:
+def given(env_config: str | None, init_from: Path | None, **others: Any) -> dict[str, Any]:
     """Returns the options as an experiment file would hold them."""
     return others | {
         "env_config": None if env_config is None else _loading.parse_env_config(env_config),
         "init_from": init_from and str(init_from.absolute()),
-        "normalize": normalize or None,
     }
 
 
@@ -59,7 +56,22 @@ EnvConfig = Annotated[
     str | None, typer.Option(help="The env's config, such as '{\"rooms\": 4}'.", metavar="JSON")
 ]
 Normalize = Annotated[
-    bool, option(WHAT, "Learn the observations' scale, and keep it with the policy.", "--normalize")
+    bool | None,
+    option(
+        WHAT,
+        "Learn the observations' scale, and keep it with the policy.",
+        "--normalize/--no-normalize",
+        show_default="on",
+    ),
+]
+ScaleRewards = Annotated[
+    bool | None,
+    option(
+        WHAT,
+        "Learn the rewards' size, so that their unit does not matter.",
+        "--scale-rewards/--no-scale-rewards",
+        show_default="on",
+    ),
 ]
 InitFrom = Annotated[
     Path | None,

@@ -123,7 +123,8 @@ def serve(
     config: options.Config = None,
     assignments: options.Assignments = None,
     env_config: options.EnvConfig = None,
-    normalize: options.Normalize = False,
+    normalize: options.Normalize = None,
+    scale_rewards: options.ScaleRewards = None,
     init_from: options.InitFrom = None,
     algo: options.AlgoOption = None,
     stack: options.StackOption = None,
@@ -172,7 +173,8 @@ def serve(
     if record_every is not None and record is None:
         raise ConfigurationError("--record-every needs a folder, in --record.")
     named = options.given(
-        env_config, init_from, normalize, algo=algo, env=env, stack=stack, seed=seed,
+        env_config, init_from, normalize=normalize, scale_rewards=scale_rewards,
+        algo=algo, env=env, stack=stack, seed=seed,
         runners=runners, aggregators=aggregators, max_steps=max_steps, stop_return=stop_return,
         checkpoint_every=checkpoint_every, keep=keep,
     )  # fmt: skip
@@ -199,7 +201,7 @@ def serve(
             raise ConfigurationError("--agent needs one agent's spaces, from --env or --spaces.")
         described = space_format.to_json(space_format.from_json(described | {"agents": agents}))
     if no_train:
-        for name in given.keys() & {"rllib", "normalize", "init_from", "policies"}:
+        for name in given.keys() & {"rllib", "normalize", "scale_rewards", "init_from", "policies"}:
             flag = "--set" if name in ("rllib", "policies") else f"--{name.replace('_', '-')}"
             raise ConfigurationError(f"--no-train serves the policy as it is. Leave out {flag}.")
         _serve_checkpoint(resume or out, described, server, explore)

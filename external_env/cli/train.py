@@ -37,7 +37,8 @@ def train(
         ),
     ] = None,
     env_config: options.EnvConfig = None,
-    normalize: options.Normalize = False,
+    normalize: options.Normalize = None,
+    scale_rewards: options.ScaleRewards = None,
     init_from: options.InitFrom = None,
     stack: options.StackOption = None,
     seed: options.Seed = None,
@@ -87,7 +88,8 @@ def train(
     Exits with 0 when done, 1 if the stop return was missed, 2 on bad arguments, and 3 on an error.
     """
     named = options.given(
-        env_config, init_from, normalize, algo=algo, serving=serving, env=env, stack=stack,
+        env_config, init_from, normalize=normalize, scale_rewards=scale_rewards,
+        algo=algo, serving=serving, env=env, stack=stack,
         seed=seed, runners=runners, aggregators=aggregators, max_steps=max_steps,
         stop_return=stop_return, eval_every=eval_every, eval_episodes=eval_episodes,
         checkpoint_every=checkpoint_every, keep=keep, recording=recording and str(recording),

@@ -46,6 +46,15 @@ def is_stock(thing: object) -> bool:
     return module.startswith(("ray.rllib.", "external_env.rllib.")) and ".examples." not in module
 
 
+def has_stock_models(policy_config: dict[str, Any]) -> bool:
+    """Whether an old-stack policy's models are RLlib's or ours, and take one flat observation."""
+    names = "model", "policy_model_config", "q_model_config"
+    custom = [policy_config.get(name, {}).get("custom_model") for name in names]
+    return not policy_config["_disable_preprocessor_api"] and all(
+        map(is_stock, filter(None, custom))
+    )
+
+
 class Networks:
     """What is known of the networks that a config is going to build."""
 
@@ -76,11 +85,18 @@ class Networks:
         self._are_default = all(map(is_stock, parts)) and not has_own_parts
         self._is_masked = any(hasattr(each, "masked_value") for each in custom)
         self._has_own_filters = any(model.get("conv_filters") for model in models)
-        self._models = models
+        self.can_scale = config.framework_str == "torch" and all(
+            is_stock(each) if self._is_old else hasattr(each, "add_scales")
+            for each in custom - {None}
+        )
+        self._has_memory = any(m.get("use_lstm") or m.get("use_attention") for m in models)
+        self.may_be_recurrent = self._has_memory or not self._are_default
 
     def formats(self, layouts: Layouts) -> Formats:
         """Raises ``ConfigurationError`` if the algorithm cannot take these spaces."""
         config, forms = self._config, None
+        if self._is_sac and self._has_memory and self._are_default:
+            raise ConfigurationError("SAC has no recurrent network. Use PPO, APPO or IMPALA.")
         if self._are_default:
             self._require_fitting_actions(layouts.action)
             forms = list(map(self._action_form, layouts.action.leaves))
@@ -188,11 +204,10 @@ class Networks:
                 "Box or MultiBinary with an entry for each action. The spaces are "
                 f"{actions} and {layout.space}."
             )
-        is_wrapped = any(m.get("use_lstm") or m.get("use_attention") for m in self._models)
-        if self._is_old and (is_wrapped or self._config.observation_filter != "NoFilter"):
+        if self._is_old and (self._has_memory or self._config.observation_filter != "NoFilter"):
             raise ConfigurationError(
                 "On the old API stack, a mask goes with neither a recurrent model nor an "
-                'observation_filter. Use stack="new" for the first, and leave out the second.'
+                'observation_filter. Use stack="new" for the first, and normalize for the second.'
             )
         order = list(range(len(layout.leaves))) if self._is_old else layout.sorted_order()
         return None if order[0] == mask else [mask, *(i for i in order if i != mask)]

@@ -23,8 +23,10 @@ USED = {
             "_get_env_id_and_creator _create_local_replay_buffer_if_necessary"
         ),
         "algorithms.algorithm_config:AlgorithmConfig": (
-            "_env_to_module_connector _module_to_env_connector _model_config"
+            "_env_to_module_connector _module_to_env_connector _learner_connector _model_config "
+            "_model_config_auto_includes"
         ),
+        "core.learner.learner:Learner": "_learner_connector _update",
         "connectors.env_to_module:MeanStdFilter": "_filters _init_new_filters _update_stats",
         "connectors.module_to_env:NormalizeAndClipActions": "_action_space_struct",
         "core.rl_module.rl_module:RLModule": "_forward _forward_exploration _forward_train",
@@ -43,6 +45,7 @@ USED = {
         "evaluation.rollout_worker:RolloutWorker": (
             "_get_input_creator_from_config _original_kwargs"
         ),
+        "policy.torch_policy:TorchPolicy": "_loss",
         "policy.torch_policy_v2:TorchPolicyV2": "_initialize_loss_from_dummy_batch",
     },
 }
@@ -74,6 +77,12 @@ def publish(key: str, text: str) -> None:
 def published(key: str) -> bytes | None:
     stored: bytes | None = internal_kv._internal_kv_get(key)
     return stored
+
+
+def count_writes(networks: Iterable[Any]) -> int:
+    """Returns a number that changes whenever a torch network's weights are written to."""
+    tensors = (each for own in networks for each in getattr(own, "parameters", tuple)())
+    return sum(each._version for each in tensors)
 
 
 # The new API stack.
@@ -120,6 +129,14 @@ def own_model_config(config: Any) -> dict[str, Any]:
 def connector_factories(config: Any) -> tuple[Any, Any]:
     """Returns the user's functions that make env-to-module and module-to-env connectors."""
     return config._env_to_module_connector, config._module_to_env_connector
+
+
+def learner_connector_factory(config: Any) -> Any:
+    return config._learner_connector
+
+
+def learner_connectors(learner: Any) -> ConnectorPipelineV2:
+    return learner._learner_connector
 
 
 def forward_exploration(module: Any, batch: dict[str, Any]) -> dict[str, Any]:
@@ -192,6 +209,11 @@ class _SameForAll(dict[Any, Any]):
 
 
 # The old API stack.
+
+
+def counters(algo: Any) -> dict[str, int]:
+    counts: dict[str, int] = algo._counters
+    return counts
 
 
 def has_preprocessors(config: Any) -> bool:

@@ -10,6 +10,7 @@ import tree
 from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_OPTIMIZER, COMPONENT_RL_MODULE
 
 from external_env.rllib import _internals
+from external_env.rllib.learners import VARIABLES
 
 
 def is_finite(weights: Any) -> bool:
@@ -51,7 +52,7 @@ class LastGood:
         if self._is_new_stack:
             components = [f"{COMPONENT_LEARNER}/{name}" for name in names]
             state = self._algo.learner_group.get_state(components=components)[COMPONENT_LEARNER]
-            return {name: copy.deepcopy(state[name]) for name in names}
+            return copy.deepcopy({name: state[name] for name in state.keys() & {*names, VARIABLES}})
         weights = self._algo.env_runner.get_weights()
         parts = [part.state_dict() for part in self._old_parts()]
         return copy.deepcopy({COMPONENT_RL_MODULE: weights, COMPONENT_OPTIMIZER: parts})

@@ -27,6 +27,7 @@ from external_env.env import (
     state_of,
 )
 from external_env.errors import ConfigurationError, PolicyFailed, ServingFailed
+from external_env.rllib import _internals
 from external_env.rllib._background import BackgroundSampling
 from external_env.rllib._compat import runner_seed
 from external_env.rllib._formats import Networks, is_stock
@@ -96,6 +97,10 @@ class RunnerPolicy(Policy):
         """Takes up the runner's present weights and settings. The policy is idle meanwhile."""
 
     @abc.abstractmethod
+    def networks(self) -> list[Any]:
+        """Returns the modules or the models that choose the actions."""
+
+    @abc.abstractmethod
     def to_samples(self, parts: list[EpisodePart]) -> Any:
         """Returns what the runner's ``sample()`` is made of."""
 
@@ -140,6 +145,7 @@ class Sampling:
         self._worker_index, self._make_policy = worker_index, make_policy
         self._policy: RunnerPolicy | None = None
         self._sampler: Sampler | None = None
+        self._weight_writes = 0
 
     @property
     def policy(self) -> RunnerPolicy:
@@ -199,8 +205,10 @@ class Sampling:
         """Hears that the runner has been given a state. The background sampling must be paused."""
         if self._sampler is not None:
             self.policy.prepare()
-            if has_new_weights:
+            writes = _internals.count_writes(self.policy.networks())
+            if has_new_weights or writes != self._weight_writes:
                 self._sampler.note_new_weights()
+            self._weight_writes = writes
 
     def take_untrained(self) -> tuple[int, list[tuple[int, float]]]:
         """Returns how many untrained episodes have ended, and their latest lengths and returns."""
@@ -229,8 +237,11 @@ class Sampling:
                 pass
 
     def _start(self) -> Sampler:
-        self.policy.prepare()
+        # Weights may also be written into a network directly, without a word to its runner.
+        self.note_new_state(has_new_weights=False)
         if self._sampler is None:
+            self.policy.prepare()
+            self._weight_writes = _internals.count_writes(self.policy.networks())
             config = self.config
             rules = BatchRules(
                 self._keeps, config.count_steps_by == "agent_steps", bool(config.in_evaluation)
@@ -272,6 +283,12 @@ def create_env(creator: Callable[[Any], Any], config: Any, context: Any) -> obje
     if creator is not env and not is_stock(creator):
         return creator(context)
     return _loading.build_for_runner(env, context, runner_seed(config, context.worker_index))
+
+
+def is_trainers_own(config: Any, arguments: dict[str, Any]) -> bool:
+    """Whether a runner with these arguments is the one that an algorithm has in its own process."""
+    is_built_by_algorithm = arguments.get("log_dir") is not None
+    return is_built_by_algorithm and not (arguments.get("worker_index") or config.in_evaluation)
 
 
 def sampling_of(runner: object) -> Any:

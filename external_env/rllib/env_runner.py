@@ -27,6 +27,7 @@ from external_env.rllib import _compat, _internals
 from external_env.rllib._formats import Networks
 from external_env.rllib._group import introduce
 from external_env.rllib._last_good import is_finite
+from external_env.rllib._learning.stock import warn_of_faults
 from external_env.rllib._new_stack import direct
 from external_env.rllib._new_stack.callbacks import call_back
 from external_env.rllib._new_stack.connectors import ConnectorPolicy
@@ -38,6 +39,7 @@ from external_env.rllib._sampling import (
     RunnerPolicy,
     Sampling,
     create_env,
+    is_trainers_own,
 )
 from external_env.rllib._settings import refuse_unsupported
 
@@ -71,6 +73,8 @@ class Serving(EnvRunner):
         self._group_id = kwargs.get("log_dir")
         self._num_workers = kwargs.get("num_workers", config.num_env_runners)
         _compat.seed_runner(config, kwargs.get("worker_index") or 0)
+        if is_trainers_own(config, kwargs):
+            warn_of_faults(config, Networks(config, "new"))
         super().__init__(config=config, **kwargs)
         if self.module is None:
             raise ConfigurationError(

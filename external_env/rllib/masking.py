@@ -4,49 +4,45 @@ import math
 from typing import Any
 
 import torch
-from ray.rllib.algorithms.appo.torch.default_appo_torch_rl_module import DefaultAPPOTorchRLModule
-from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
-from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.core.columns import Columns
 
 from external_env._inference.distributions import RULED_OUT
+from external_env.rllib.modules import APPORLModule, Batch, DQNRLModule, PPORLModule
 
 MASK = "action_mask"
 Q_VALUES = "qf_preds"
 
-_Batch = dict[str, Any]
 
-
-class MaskedRLModule(DefaultPPOTorchRLModule):
+class MaskedRLModule(PPORLModule):
     """PPO's network, for flattened observations that begin with the mask."""
 
     masked_value = RULED_OUT
 
-    def _forward(self, batch: _Batch, **kwargs: Any) -> _Batch:
+    def _forward(self, batch: Batch, **kwargs: Any) -> Batch:
         return _masked(self, super()._forward(batch, **kwargs), Columns.ACTION_DIST_INPUTS, batch)
 
-    def _forward_train(self, batch: _Batch, **kwargs: Any) -> _Batch:
+    def _forward_train(self, batch: Batch, **kwargs: Any) -> Batch:
         outputs = super()._forward_train(batch, **kwargs)
         return _masked(self, outputs, Columns.ACTION_DIST_INPUTS, batch)
 
 
-class MaskedAPPORLModule(MaskedRLModule, DefaultAPPOTorchRLModule):
+class MaskedAPPORLModule(MaskedRLModule, APPORLModule):
     """The same for APPO, whose target network is masked too."""
 
-    def forward_target(self, batch: _Batch) -> _Batch:
+    def forward_target(self, batch: Batch) -> Batch:
         outputs = super().forward_target(batch)
         return _masked(self, outputs, next(iter(outputs)), batch)
 
 
-class MaskedDQNRLModule(DefaultDQNTorchRLModule):
+class MaskedDQNRLModule(DQNRLModule):
     """DQN's network. RLlib neither explores nor bootstraps from a value of minus infinity."""
 
     masked_value = -math.inf
 
-    def compute_q_values(self, batch: _Batch) -> _Batch:
+    def compute_q_values(self, batch: Batch) -> Batch:
         return _masked(self, super().compute_q_values(batch), Q_VALUES, batch)
 
-    def forward_target(self, batch: _Batch) -> _Batch:
+    def forward_target(self, batch: Batch) -> Batch:
         return _masked(self, super().forward_target(batch), Q_VALUES, batch)
 
 
@@ -57,5 +53,5 @@ def apply_mask(
     return torch.where(observations[..., : values.shape[-1]] != 0, values, masked_value)
 
 
-def _masked(module: Any, outputs: _Batch, name: str, batch: _Batch) -> _Batch:
+def _masked(module: Any, outputs: Batch, name: str, batch: Batch) -> Batch:
     return outputs | {name: apply_mask(outputs[name], batch[Columns.OBS], module.masked_value)}

@@ -6,8 +6,7 @@ from typing import Any
 import gymnasium as gym
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 
-from external_env._core.agents import REMEMBERED_AGENTS
-from external_env._core.records import EpisodePart, EpisodeState
+from external_env._core.records import REMEMBERED_AGENTS, EpisodePart, EpisodeState
 from external_env._core.spaces import ONLY_AGENT, Agent
 from external_env.errors import ConfigurationError
 from external_env.rllib import _internals
@@ -52,19 +51,20 @@ class ExternalMultiAgentEnvRunner(Serving, MultiAgentEnvRunner):
             _internals.log_steps(self, 0, [], AgentsEpisode())
 
     def _log_episode(self, ended: EpisodeState, episode: AgentsEpisode) -> None:
-        played = [each for each in ended.trajectories.values() if each.length]
+        returns = ended.returns_by_agent()
         by_module: dict[str, float] = defaultdict(float)
-        for each in played:
-            by_module[episode.module_for(each.agent)] += each.total_reward
-        reported = [each for each in played if self._is_reported(each.agent)]
+        for agent, total in returns.items():
+            by_module[episode.module_for(agent)] += total
+        reported = list(filter(self._is_reported, returns))
+        lengths = {agent: each.length for agent, each in ended.trajectories.items()}
         _internals.log_episode(
             self,
             ended.length,
             ended.total_reward,
             ended.seconds,
-            {str(each.agent): each.total_reward for each in reported},
+            {str(agent): returns[agent] for agent in reported},
             dict(by_module),
-            {str(each.agent): each.length for each in reported},
+            {str(agent): lengths.get(agent, 0) for agent in reported},
         )
 
     def _is_reported(self, agent: Agent) -> bool:

@@ -9,16 +9,25 @@ import random
 from collections import deque
 from typing import Any
 
-import torch
 from gymnasium.spaces import Box
 from ray.rllib.algorithms import bc, cql, marwil, sac
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.cql.torch.cql_torch_learner import CQLTorchLearner
 from ray.rllib.algorithms.cql.torch.default_cql_torch_rl_module import DefaultCQLTorchRLModule
-from ray.rllib.algorithms.sac.sac_catalog import TorchSquashedGaussian
+from ray.rllib.algorithms.marwil.torch.marwil_torch_learner import MARWILTorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from external_env.rllib._replay import BuildsReplayBuffer, fit_buffer_to_stack
-from external_env.rllib._training_step import sample_episodes, update_on_episodes
+from external_env.rllib._learning.configs import ScalingConfig
+from external_env.rllib._learning.replay import ReplayConfig, Replaying
+from external_env.rllib._learning.training_step import sample_episodes, sync_weights, update
+from external_env.rllib.learners import (
+    GAE,
+    ActionValueLearner,
+    ForEachTrainedModule,
+    SACLearner,
+    ScalingLearner,
+)
+from external_env.rllib.modules import BCRLModule, MARWILRLModule, SACRLModule
 
 # An update mixes new episodes with some of so many earlier ones, since a log is ordered by time.
 _REMEMBERED_BATCHES = 100
@@ -31,55 +40,79 @@ class _LearnsFromReplay(Algorithm):
         self._rng = random.Random(config.seed)
 
     def training_step(self) -> None:
-        self._earlier.append(episodes := sample_episodes(self))
+        if not (episodes := sample_episodes(self, self.config.total_train_batch_size)):
+            return
+        self._earlier.append(episodes)
         known = [episode for batch in self._earlier for episode in batch]
         mixed = [*episodes, *self._rng.sample(known, min(len(episodes), len(known)))]
         # The learner's connectors write into the episodes, and tell them apart by their ids.
         mixed = list(map(copy.deepcopy, mixed))
         for number, episode in enumerate(mixed):
             episode.id_ = f"{number}"
-        update_on_episodes(
+        update(
             self,
-            mixed,
+            episodes=mixed,
             num_epochs=self.config.num_epochs,
             minibatch_size=self.config.minibatch_size,
             shuffle_batch_per_epoch=True,
         )
+        sync_weights(self)
+
+
+class _MARWILLearner(ScalingLearner, MARWILTorchLearner):
+    variables = ("moving_avg_sqd_adv_norms_per_module",)
+
+    def build(self) -> None:
+        super().build()
+        if self._learner_connector[GAE]:
+            scaling = ForEachTrainedModule(self, self.scale_rewards)
+            self._learner_connector.insert_before(GAE, scaling)
+
+
+class _CQLLearner(ActionValueLearner, CQLTorchLearner):
+    variables = SACLearner.variables
+
+
+class BCConfig(ScalingConfig, bc.BCConfig):
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or BC)
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(BCRLModule)
+
+    def get_default_learner_class(self) -> type:
+        return _MARWILLearner
 
 
 class BC(_LearnsFromReplay, bc.BC):
     """Behaviour cloning: it learns to choose the logged actions."""
 
     @classmethod
-    def get_default_config(cls) -> Any:
-        return bc.BCConfig(cls)
+    def get_default_config(cls) -> BCConfig:
+        return BCConfig()
+
+
+class MARWILConfig(ScalingConfig, marwil.MARWILConfig):
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or MARWIL)
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(MARWILRLModule)
+
+    def get_default_learner_class(self) -> type:
+        return _MARWILLearner
 
 
 class MARWIL(_LearnsFromReplay, marwil.MARWIL):
     """It clones the logged actions, with more weight on those that did better than expected."""
 
     @classmethod
-    def get_default_config(cls) -> Any:
-        return marwil.MARWILConfig(cls)
+    def get_default_config(cls) -> MARWILConfig:
+        return MARWILConfig()
 
 
-class SquashedMeanGaussian(TorchSquashedGaussian):
-    """RLlib's class leaves tanh out of the greedy action, which would miss the logged one."""
-
-    def to_deterministic(self) -> Any:
-        deterministic = super().to_deterministic()
-        deterministic.loc = torch.tanh(self.loc)
-        return deterministic
-
-
-class CQLRLModule(DefaultCQLTorchRLModule):
+class CQLRLModule(SACRLModule, DefaultCQLTorchRLModule):
     action_space: Any
-
-    def get_inference_action_dist_cls(self) -> type:
-        return SquashedMeanGaussian
-
-    def get_exploration_action_dist_cls(self) -> type:
-        return SquashedMeanGaussian
 
     def _forward_train(self, batch: dict[str, Any]) -> Any:
         """Draws CQL's random actions on the policy's scale. RLlib draws them on the env's."""
@@ -90,24 +123,23 @@ class CQLRLModule(DefaultCQLTorchRLModule):
             self.action_space = of_env
 
 
-class CQLConfig(cql.CQLConfig):
+class CQLConfig(ReplayConfig, cql.CQLConfig):
     def __init__(self, algo_class: type | None = None) -> None:
-        super().__init__(algo_class=algo_class or CQL)
+        super().__init__(algo_class or CQL)
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(CQLRLModule)
 
-    def validate(self) -> None:
-        fit_buffer_to_stack(self)
-        super().validate()
+    def get_default_learner_class(self) -> type:
+        return _CQLLearner
 
 
-class CQL(BuildsReplayBuffer, cql.CQL):
+class CQL(Replaying, cql.CQL):
     """Conservative Q-learning, for continuous actions. It samples and replays as SAC does."""
 
     @classmethod
     def get_default_config(cls) -> CQLConfig:
         return CQLConfig()
 
-    def training_step(self) -> None:
+    def train_with_rllibs_buffer(self) -> None:
         sac.SAC.training_step(self)

@@ -1,4 +1,4 @@
-"""Tuned settings that learn CartPole in about 10,000 steps, and start other small tasks well."""
+"""Settings for each algorithm, tuned on the whole learning suite and for no single problem."""
 
 import fnmatch
 import functools
@@ -7,10 +7,7 @@ from typing import Any
 
 from gymnasium import spaces
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
-from ray.rllib.algorithms.impala import IMPALAConfig
-from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -22,7 +19,9 @@ from external_env.rllib.env_runner import ExternalEnvRunner
 from external_env.rllib.masking import MaskedAPPORLModule, MaskedDQNRLModule, MaskedRLModule
 from external_env.rllib.multi_agent_runner import ExternalMultiAgentEnvRunner
 from external_env.rllib.pg import PGConfig
+from external_env.rllib.ppo import PPOConfig
 from external_env.rllib.sac import SACConfig
+from external_env.rllib.vtrace import APPOConfig, IMPALAConfig
 
 SHARED_POLICY = "shared"
 _MASKED_MODULES = {
@@ -34,16 +33,25 @@ _MASKED_MODULES = {
 }
 # Thirty years. By default, the old stack's learner thread dies after five minutes without data.
 _LEARNER_WAIT_S = 1e9
+_USUAL_STEPS = 20_000
+_EXPLORING_SHARE = 0.2
+# The learning rate does not fall to 0, since a run may be resumed for more steps.
+_LAST_SHARE_OF_RATE = 0.1
+
+_Recipe = tuple[AlgorithmConfig, dict[str, Any]]
+"""A config, and the options of its network."""
 
 
 def recipe(
-    algo: str = "pg",
+    algo: str = "ppo",
     *,
     stack: str = "new",
     seed: int | None = None,
     multi_agent: bool = False,
     masked: bool = False,
-    normalize: bool = False,
+    normalize: bool = True,
+    scale_rewards: bool = True,
+    max_steps: int | None = None,
 ) -> AlgorithmConfig:
     """Returns a tuned RLlib config that samples an ``ExternalEnv`` in the trainer's process.
 
@@ -55,7 +63,10 @@ def recipe(
         multi_agent: For an ``ExternalMultiAgentEnv``. All agents get the policy ``"shared"``.
         masked: Never choose an action that is 0 in the observation's ``"action_mask"``.
         normalize: Learn the observations' mean and deviation, and scale them by those. The
-            statistics go into checkpoints and exported files.
+            scale is a layer of the network, so checkpoints and exported files hold it.
+        scale_rewards: Learn the rewards' size too, so that their unit does not matter.
+        max_steps: How many steps are going to be trained on. DQN's exploration and PPO's learning
+            rate then fall over that many. It stops nothing.
 
     Returns:
         A config that can be changed like any other.
@@ -64,7 +75,7 @@ def recipe(
         ConfigurationError: There is no such recipe, or the options do not go together.
 
     Example:
-        >>> algo = recipe("ppo", seed=0, normalize=True).environment(Plant).build_algo()
+        >>> algo = recipe("ppo", seed=0).environment(Plant).build_algo()
     """
     if algo not in _RECIPES:
         raise ConfigurationError(f"There is no recipe for {algo!r}. Choose from {list(_RECIPES)}.")
@@ -72,27 +83,21 @@ def recipe(
         raise ConfigurationError(f"stack is {stack!r}. Choose 'new' or 'old'.")
     if masked and algo not in _MASKED_MODULES:
         raise ConfigurationError(f"{algo!r} takes no mask. Choose from {list(_MASKED_MODULES)}.")
-    if masked and normalize:
-        raise ConfigurationError("normalize would scale the mask too. Scale the rest in your loop.")
-    config, network = _RECIPES[algo](stack)
+    config, network = _RECIPES[algo](stack, max_steps)
+    config.training(normalize=normalize, scale_rewards=scale_rewards)
     config.debugging(seed=seed).env_runners(num_env_runners=0)
     config.fault_tolerance(delay_between_env_runner_restarts_s=1.0)
     if multi_agent:
         config.multi_agent(policies={SHARED_POLICY}, policy_mapping_fn=shared_policy)
     if stack == "old":
-        config.env_runners(observation_filter="MeanStdFilter" if normalize else "NoFilter")
         return _on_old_stack(config.training(model=network), masked=masked)
     if masked:
         module, catalog = _MASKED_MODULES[algo]
         config.rl_module(rl_module_spec=RLModuleSpec(module, catalog_class=catalog))
     flatten = functools.partial(_flatten, multi_agent=multi_agent, masked=masked)
-    if normalize:
-        flatten = functools.partial(_flatten_and_normalize, multi_agent=multi_agent)
     return config.rl_module(model_config=network).env_runners(
         env_runner_cls=ExternalMultiAgentEnvRunner if multi_agent else ExternalEnvRunner,
-        env_to_module_connector=flatten
-        if multi_agent or masked or normalize
-        else flatten_unless_box,
+        env_to_module_connector=flatten if multi_agent or masked else flatten_unless_box,
     )
 
 
@@ -132,6 +137,8 @@ def _flatten(
     env: Any, all_spaces: Any = None, device: Any = None, *, multi_agent: bool, masked: bool
 ) -> list[Any]:
     """Checkpoints pass ``masked``. The runner has already put the mask first."""
+    if env is None and all_spaces is None:  # Ray 2.46 asks so for a pipeline that it never runs.
+        return []
     space = all_spaces["__env_single__"][0] if env is None else env.single_observation_space
     if all(isinstance(each, spaces.Box) for each in (space.values() if multi_agent else [space])):
         return []
@@ -141,6 +148,7 @@ def _flatten(
 def _flatten_and_normalize(
     env: Any, all_spaces: Any = None, device: Any = None, *, multi_agent: bool
 ) -> list[Any]:
+    """Checkpoints of run format 2 name this. Their networks have no scale of their own."""
     flatten = _flatten(env, all_spaces, multi_agent=multi_agent, masked=False)
     return [*flatten, MeanStdFilter(multi_agent=multi_agent)]
 
@@ -152,39 +160,62 @@ def _on(stack: str, config: AlgorithmConfig) -> Any:
     )
 
 
-def _pg(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+def _pg(stack: str, max_steps: int | None) -> _Recipe:
     return _on(stack, PGConfig()), {}
 
 
-def _ppo(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+def _ppo(stack: str, max_steps: int | None) -> _Recipe:
     config = _on(stack, PPOConfig()).training(
-        train_batch_size=1000, minibatch_size=250, num_epochs=6, lr=1e-3, vf_loss_coeff=0.01
+        train_batch_size=1000,
+        minibatch_size=250,
+        num_epochs=10,
+        lr=1e-3,
+        entropy_coeff=0.01,
+        gamma=0.98,
+        lambda_=0.9,
+        clip_param=0.2,
+        use_kl_loss=False,
+        vf_loss_coeff=0.5,
+        grad_clip=0.5,
     )
+    if max_steps:
+        schedule = [[0, config.lr], [max_steps, config.lr * _LAST_SHARE_OF_RATE]]
+        config.training(**{"lr" if stack == "new" else "lr_schedule": schedule})
     return config, {"fcnet_hiddens": [64, 64]}
 
 
-def _dqn(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+def _dqn(stack: str, max_steps: int | None) -> _Recipe:
     config = _on(stack, DQNConfig()).training(
-        lr=2e-3,
-        gamma=0.9,
-        train_batch_size=32,
+        lr=1e-3,
+        gamma=0.98,
+        train_batch_size=128,
         target_network_update_freq=200,
         num_steps_sampled_before_learning_starts=500,
+        # Huber's loss and priorities would both misjudge a rare large reward.
+        td_error_loss_fn="mse",
+        replay_buffer_config={"alpha": 0},
     )
     config.env_runners(rollout_fragment_length=8).reporting(min_sample_timesteps_per_iteration=400)
+    exploring = max(1, round(_EXPLORING_SHARE * (max_steps or _USUAL_STEPS)))
     if stack == "new":
-        config.training(epsilon=[(0, 1.0), (1000, 0.02)])
+        config.training(epsilon=[[0, 1.0], [exploring, 0.02]])
     else:
         config.training(hiddens=[64])
-        config.env_runners(exploration_config={"epsilon_timesteps": 1000, "final_epsilon": 0.02})
+        config.env_runners(
+            exploration_config={"epsilon_timesteps": exploring, "final_epsilon": 0.02}
+        )
     return config, {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"}
 
 
-def _sac(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+def _sac(stack: str, max_steps: int | None) -> _Recipe:
     rates = {"actor": 1e-3, "critic": 3e-3, "entropy": 3e-3}
     network = {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"}
     config = _on(stack, SACConfig()).training(
-        initial_alpha=0.2, tau=0.02, num_steps_sampled_before_learning_starts=400
+        initial_alpha=0.2,
+        tau=0.02,
+        gamma=0.98,
+        num_steps_sampled_before_learning_starts=400,
+        replay_buffer_config={"alpha": 0},
     )
     config.env_runners(rollout_fragment_length=2)
     config.reporting(min_sample_timesteps_per_iteration=200, min_time_s_per_iteration=0)
@@ -194,17 +225,22 @@ def _sac(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
         )
         # The critics' layers that join observation and action. RLlib's are tanh, and saturate.
         fusion = {"fusionnet_hiddens": [64], "fusionnet_activation": "relu"}
-        return config.training(train_batch_size_per_learner=64), network | fusion
+        return config.training(train_batch_size_per_learner=128), network | fusion
     config.training(
-        train_batch_size=64,
+        train_batch_size=128,
         optimization_config={f"{name}_learning_rate": rate for name, rate in rates.items()},
     )
     return config.training(q_model_config=network, policy_model_config=network), {}
 
 
-def _with_vtrace(config_class: type, stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+def _with_vtrace(config_class: type, stack: str, max_steps: int | None) -> _Recipe:
     config = _on(stack, config_class()).training(
-        train_batch_size=200, lr=2e-3, vf_loss_coeff=0.05, entropy_coeff=0.005, grad_clip=40.0
+        train_batch_size=200,
+        lr=2e-3,
+        lambda_=0.9,
+        vf_loss_coeff=0.5,
+        entropy_coeff=0.005,
+        grad_clip=1.0,
     )
     if stack == "new":
         config.training(train_batch_size_per_learner=200, timeout_s_sampler_manager=0.05)
@@ -217,7 +253,7 @@ def _with_vtrace(config_class: type, stack: str) -> tuple[AlgorithmConfig, dict[
     return config, {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
 
 
-def _cloning(name: str, stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
+def _cloning(name: str, stack: str, max_steps: int | None) -> _Recipe:
     config = _offline(name, stack).training(
         lr=3e-3,
         train_batch_size=1000,
@@ -231,8 +267,8 @@ def _cloning(name: str, stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
     return config, {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
 
 
-def _cql(stack: str) -> tuple[AlgorithmConfig, dict[str, Any]]:
-    like_sac, network = _sac("new")
+def _cql(stack: str, max_steps: int | None) -> _Recipe:
+    like_sac, network = _sac("new", max_steps)
     shared = "actor_lr", "critic_lr", "alpha_lr", "initial_alpha", "tau"
     config = _offline("CQL", stack).training(**{name: getattr(like_sac, name) for name in shared})
     config.training(lr=None, bc_iters=10_000, num_actions=4, min_q_weight=1.0)
@@ -255,7 +291,7 @@ def _offline(name: str, stack: str) -> Any:
     return config.evaluation(evaluation_interval=None)
 
 
-_RECIPES: dict[str, Callable[[str], tuple[AlgorithmConfig, dict[str, Any]]]] = {
+_RECIPES: dict[str, Callable[[str, int | None], _Recipe]] = {
     "pg": _pg,
     "dqn": _dqn,
     "ppo": _ppo,

@@ -18,10 +18,11 @@ from external_env.rllib import _compat, _internals
 from external_env.rllib._formats import Networks
 from external_env.rllib._group import introduce
 from external_env.rllib._last_good import is_finite
+from external_env.rllib._learning.stock import warn_of_faults
 from external_env.rllib._old_stack.acting import ActingPolicies
 from external_env.rllib._old_stack.export import Exporter
 from external_env.rllib._old_stack.policy import OldStackPolicy
-from external_env.rllib._sampling import Sampling, create_env, sampling_of
+from external_env.rllib._sampling import Sampling, create_env, is_trainers_own, sampling_of
 from external_env.rllib._settings import refuse_unsupported
 
 _log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class ExternalRolloutWorker(RolloutWorker):
         _compat.seed_runner(config, kwargs.get("worker_index", 0))
         self._sampling: Sampling | None = None
         self._networks = Networks(config, "old", kwargs.get("default_policy_class"))
+        if is_trainers_own(config, kwargs):
+            warn_of_faults(config, self._networks)
         self._episode_metrics: list[RolloutMetrics] = []
         self._group_id = kwargs.get("log_dir")
         # A local worker that is told the spaces has remote ones to do the sampling.

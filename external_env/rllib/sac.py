@@ -1,24 +1,39 @@
-"""RLlib's SAC, mended as ``dqn`` is, so that it can be built on the old API stack too."""
+"""RLlib's SAC, which learns in any units and can be built on both API stacks."""
+
+from typing import Any
 
 from ray.rllib.algorithms import sac
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from external_env.rllib._replay import BuildsReplayBuffer, fit_buffer_to_stack
+from external_env.rllib._learning.replay import ReplayConfig, Replaying
+from external_env.rllib.learners import SACLearner
+from external_env.rllib.modules import SACRLModule
 
 
-class SACConfig(sac.SACConfig):
-    """The default replay buffer becomes the prioritised one for the stack and the agents."""
+class SACConfig(ReplayConfig, sac.SACConfig):
+    """RLlib's settings, and ``normalize`` and ``scale_rewards``, which the recipe turns on."""
 
     def __init__(self, algo_class: type | None = None) -> None:
-        super().__init__(algo_class=algo_class or SAC)
+        super().__init__(algo_class or SAC)
 
-    def validate(self) -> None:
-        fit_buffer_to_stack(self)
-        super().validate()
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(SACRLModule)
+
+    def get_default_learner_class(self) -> type:
+        return SACLearner
 
 
-class SAC(BuildsReplayBuffer, sac.SAC):
-    """Learns exactly as RLlib's SAC does."""
+class SAC(Replaying, sac.SAC):
+    """It has RLlib's loss. Its greedy action is the mean of its Gaussian, squashed by tanh."""
 
     @classmethod
     def get_default_config(cls) -> SACConfig:
         return SACConfig()
+
+    @classmethod
+    def get_default_policy_class(cls, config: Any) -> Any:
+        if config["framework"] != "torch":
+            return super().get_default_policy_class(config)
+        from external_env.rllib._old_stack.policies import SACPolicy
+
+        return SACPolicy

@@ -31,7 +31,7 @@ def assert_learns(
     max_steps: int,
     score: Callable[[Any], float] | None = None,
     min_gain: float = 0.0,
-    algo: str = "pg",
+    algo: str = "ppo",
     stack: str = "new",
     seed: int = 0,
     env_config: Mapping[str, Any] | None = None,
@@ -80,7 +80,11 @@ def assert_learns(
             return build(seed + context.worker_index)
 
     config = recipe(
-        algo, stack=stack, seed=seed, multi_agent=multi_agent or _loading.is_multi_agent(make)
+        algo,
+        stack=stack,
+        seed=seed,
+        multi_agent=multi_agent or _loading.is_multi_agent(make),
+        max_steps=max_steps,
     ).environment(Creator)
     if configure is not None:
         configure(config)

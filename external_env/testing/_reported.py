@@ -78,13 +78,14 @@ class ReportedEpisode:
             step.reward += float(np.sum(reward))
             # Before the call that completed the step, which must stay last.
             step.entries.insert(len(step.entries) - step.is_complete, entry)
-        elif reward or not entry.has_many_agents:
+        elif not entry.has_many_agents:  # In a game, the others' moves may pay an agent first.
             self.early_rewards.append(entry)
 
     def observe(self, entry: Entry, observation: Any, action: Any) -> None:
         """``observation`` is ``None`` if the call is about other agents."""
         is_last = self.is_marked_done or entry.name == "end_episode"
-        if self.has_left or (observation is None and not is_last):
+        waits = self.is_marked_truncated and entry.name != "end_episode"
+        if self.has_left or (observation is None and (waits or not is_last)):
             return
         if self.steps:
             latest = self.steps[-1]

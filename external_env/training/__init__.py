@@ -32,9 +32,10 @@ def train(
 
     Raises:
         ConfigurationError: A setting is unknown or cannot work.
+        Exception: Whatever stopped the training, once the run has been saved.
 
     Example:
-        >>> result = train(serving="plant:Plant", algo="ppo", lr=3e-4, max_steps=20_000)
+        >>> result = train(serving="plant:Plant", lr=3e-4, max_steps=20_000)
         >>> policy = Policy.load(result["checkpoint"])
     """
     file, folder, source, steps = (
@@ -44,6 +45,9 @@ def train(
     given, of_job = gather(file, (), named)
     run, resumed, own, job = plan_training(given, of_job | {"record": steps}, folder, source)
     try:
-        return summary(run, own, execute(run, resumed, own, job))
+        outcome = execute(run, resumed, own, job)
+        if outcome.error is not None:
+            raise outcome.error
+        return summary(run, own, outcome)
     finally:
         own.unlock()

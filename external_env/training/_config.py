@@ -46,14 +46,16 @@ _RENAMED = {"framework": "framework_str", "callbacks": "callbacks_class"}
 _TAKE_CODE = ("callbacks_class", "custom_evaluation_function")
 
 
-def config_for(settings: Settings, spaces: Spaces) -> Any:
+def config_for(settings: Settings, spaces: Spaces, max_steps: int | None = None) -> Any:
     config = recipe(
         settings.algo,
         stack=settings.stack,
         seed=settings.seed,
         multi_agent=spaces.is_multi_agent,
         masked=settings.masked,
-        normalize=settings.normalize,
+        normalize=settings.normalize is not False,
+        scale_rewards=settings.scale_rewards,
+        max_steps=max_steps,
     )
     config.env_runners(num_env_runners=settings.runners).debugging(log_level="ERROR")
     config.learners(num_aggregator_actors_per_learner=settings.aggregators)
@@ -86,6 +88,8 @@ def apply(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
         else:
             applied[name] = _like(name, known[name], value)
             setattr(config, name, applied[name])
+    if "lr" in applied and "lr_schedule" in known.keys() - applied.keys():
+        config.lr_schedule = None  # The recipe's would outrank it.
     # Where both are set, the first would be ignored.
     if "train_batch_size" in applied and "train_batch_size_per_learner" not in applied:
         config.train_batch_size_per_learner = config.train_batch_size // max(1, config.num_learners)
@@ -97,7 +101,7 @@ def apply(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
 def resolved(config: Any, settings: Settings) -> dict[str, Any]:
     """Returns every plain setting that the recipe or the user has changed from RLlib's default."""
     defaults, ours = _known(type(config)()), {*_SET_OTHERWISE, *map(str, OWN_KEYS), "log_level"}
-    ours |= {"num_env_runners", "observation_filter", "train_batch_size_per_learner"}
+    ours |= {"num_env_runners", "train_batch_size_per_learner"}
     differing = {
         name: value
         for name, value in _known(config).items()

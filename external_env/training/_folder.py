@@ -18,7 +18,7 @@ import msgspec
 from external_env.errors import ConfigurationError
 from external_env.training._settings import KEEP, Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _RUN_FILE = "external_env_run.json"
 _EARLIER = "checkpoints"
 _EARLIER_NAME = re.compile(r"(\d+)-steps-\d+")
@@ -148,7 +148,9 @@ class RunFolder:
         try:
             stored = json.loads(file.read_text(encoding="utf-8"))
             if stored["format_version"] <= FORMAT_VERSION:
-                return msgspec.convert(stored, Run)  # Version 2 only adds fields with defaults.
+                # Before version 3, a run that does not mention these had neither.
+                unscaled = {"normalize": False, "scale_rewards": False}
+                return msgspec.convert(stored | {"settings": unscaled | stored["settings"]}, Run)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigurationError(
                 f"{self.source} is not a checkpoint of `external-env train` "

@@ -13,7 +13,7 @@ from external_env import _loading
 from external_env._environ import variables
 from external_env.errors import ConfigurationError
 from external_env.training._folder import Run, RunFolder
-from external_env.training._settings import OFFLINE_ALGORITHMS, SERVER, Job, Settings, gather, merge
+from external_env.training._settings import SERVER, Job, Settings, gather, merge
 
 if TYPE_CHECKING:
     from external_env.training._loop import Outcome
@@ -30,10 +30,6 @@ def plan_training(
     """
     for name in given.keys() & {"recording", "init_from"}:
         given[name] = str(Path(given[name]).absolute())
-    if given.get("algo") in OFFLINE_ALGORITHMS and not (
-        resume or given.get("masked") or "init_from" in given
-    ):
-        given.setdefault("normalize", True)  # A log is in the plant's own units.
     run, source, folder = plan(given, out, resume)
     settings = run.settings = with_fitting_env(run.settings, is_env_given="env" in given)
     max_steps = MAX_STEPS

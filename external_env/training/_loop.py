@@ -33,6 +33,7 @@ from external_env.errors import (
 )
 from external_env.rllib import private_ray
 from external_env.rllib._last_good import LastGood
+from external_env.rllib._learning.on_policy import NeedsOwnActions
 from external_env.rllib._sampling import Progress
 from external_env.rllib._training import (
     Goal,
@@ -62,7 +63,7 @@ _PAUSE_S = 0.1
 _log = logging.getLogger(__name__)
 
 
-class _NotFinite(Exception):
+class _NotFinite(FloatingPointError):
     """An update has left NaN or infinity in the weights."""
 
 
@@ -72,6 +73,8 @@ class Outcome:
     """``None`` if no stop return was set."""
     stopped_by: str
     untrained_steps: int
+    error: BaseException | None
+    """Why ``stopped_by`` is ``"error"``."""
     is_saved: bool
 
     @property
@@ -86,7 +89,7 @@ def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: J
     stop_return = job.stop_return
     goal = Goal(job.max_steps or sys.maxsize, stop_return)
     config: Any
-    config, warm_start = (None, None) if source else _prepare(run)
+    config, warm_start = (None, None) if source else _prepare(run, job)
     resolved = own_settings(source) if source else resolved_settings(config, run.settings)
     with ExitStack() as stack:
         try:
@@ -122,16 +125,30 @@ def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: J
         waiting, problems = shut_down_all(algo)
         try:
             _curve.draw(run, stop_return, folder.curve)
-        except (ConfigurationError, OSError) as error:
-            _log.error("%s", error)
+        except (ConfigurationError, OSError) as problem_with_curve:
+            _log.error("%s", problem_with_curve)
         for problem in problems:
             _log.error("%s", problem)
+    error = loop.error or next(map(RecordingFailed, problems), None)
+    if not is_saved:
+        error = error or OSError(f"Cannot save a checkpoint: {loop.status.checkpoint_problem}")
     return Outcome(
         None if stop_return is None else goal.reached(loop.progress),
         stopped_by if is_saved and not problems else "error",
         loop.status.steps_dropped + (0 if run.settings.recording else waiting),
+        error,
         is_saved,
     )
+
+
+def _explain(error: Exception) -> None:
+    if isinstance(error, _NotFinite):
+        _log.error("%s The run stops, and is saved with the weights before it.", error)
+    elif isinstance(error, ConfigurationError):
+        _log.error("%s", error)
+    else:
+        is_wrapped = isinstance(error, ServingFailed | PolicyFailed)
+        traceback.print_exception((is_wrapped and error.__cause__) or error)
 
 
 def _stop(algo: Any) -> None:
@@ -144,7 +161,7 @@ def use_one_thread() -> None:
         torch.set_num_threads(1)  # The recipes' networks are small; more threads slow them down.
 
 
-def _prepare(run: Run) -> tuple[Any, WarmStart | None]:
+def _prepare(run: Run, job: Job) -> tuple[Any, WarmStart | None]:
     """Returns a new run's config. It starts no Ray, so that a mistake is refused quickly."""
     with _explained(run.settings):
         spaces = spaces_of(run.settings)
@@ -153,8 +170,8 @@ def _prepare(run: Run) -> tuple[Any, WarmStart | None]:
         path = run.settings.init_from
         warm_start = None if path is None else WarmStart(path, spaces)
         settings = warm_start.adopt(run.settings) if warm_start else run.settings
-        run.settings = dataclasses.replace(run.settings, normalize=settings.normalize)
-        return config_for(settings, spaces), warm_start
+        run.settings = dataclasses.replace(run.settings, normalize=settings.normalize is not False)
+        return config_for(settings, spaces, job.max_steps), warm_start
 
 
 @contextmanager
@@ -203,6 +220,7 @@ class _TrainLoop:
         self._started = self._saved - last.seconds
         self._last_good = LastGood(algo)
         self._accounted_steps = last.steps
+        self.error: Exception | None = None
         self._is_saved = False
         """Whether the latest checkpoint has the present weights."""
         self.status = TrainerStatus(steps_trained=last.steps)
@@ -213,20 +231,10 @@ class _TrainLoop:
     def train(self, goal: Goal, interrupted: threading.Event) -> str:
         """Returns what stopped it."""
         try:
-            with _console.broken_off(interrupted, _GRACE_S if self._run.settings.runners else None):
-                self._iterate(goal, interrupted)
-            stopped_by = "stop_return" if goal.reached(self.progress) else "max_steps"
-        except ServingFinished:
-            stopped_by = "serving_finished"
-        except _NotFinite as error:
-            _log.error("%s The run stops, and is saved with the weights before it.", error)
-            stopped_by = "error"
-        except (ServingFailed, PolicyFailed) as error:
-            traceback.print_exception(error.__cause__ or error)
-            stopped_by = "error"
-        except Exception:
-            traceback.print_exc()
-            stopped_by = "error"
+            stopped_by = self._train(goal, interrupted)
+        except Exception as error:
+            self.error, stopped_by = error, "error"
+            _explain(error)
         self._account(is_trained=False)
         if not self._last_good.update():
             self._last_good.restore()
@@ -246,6 +254,17 @@ class _TrainLoop:
             self._is_saved = True
         self._report()
         return status.checkpoint_problem is None
+
+    def _train(self, goal: Goal, interrupted: threading.Event) -> str:
+        try:
+            with _console.broken_off(interrupted, _GRACE_S if self._run.settings.runners else None):
+                self._iterate(goal, interrupted)
+            stopped_by = "stop_return" if goal.reached(self.progress) else "max_steps"
+        except ServingFinished:
+            stopped_by = "serving_finished"
+        if isinstance(self._algo, NeedsOwnActions) and not interrupted.is_set():
+            self._algo.require_own_actions()
+        return stopped_by
 
     def _iterate(self, goal: Goal, interrupted: threading.Event) -> None:
         with live_progress(self._algo, self._run, self._job.max_steps) as show:

@@ -37,7 +37,7 @@ _TRUTH = {"yes": True, "on": True, "true": True, "no": False, "off": False, "fal
 class Settings:
     """What cannot change when a run is resumed."""
 
-    algo: str = "pg"
+    algo: str = "ppo"
     serving: str = "simple"
     env: str | None = "CartPole-v1"
     """``None`` if the serving env has a simulator of its own."""
@@ -48,7 +48,9 @@ class Settings:
     spaces: dict[str, Any] | None = None
     """If set, the env is a server with these, and ``serving`` is ``SERVER``."""
     env_config: dict[str, Any] | None = None
-    normalize: bool = False
+    normalize: bool | None = None
+    """``None`` is on, unless ``init_from`` has a policy that was trained without it."""
+    scale_rewards: bool = True
     masked: bool = False
     init_from: str | None = None
     recording: str | None = None
@@ -222,6 +224,8 @@ def _flattened(document: Mapping[Any, Any]) -> dict[str, Any]:
 def _typed(name: str, value: Any) -> Any:
     kind: Any = OWN_KEYS[name]
     try:
-        return msgspec.convert(as_bool(value) if kind is bool else value, kind | None, strict=False)
+        return msgspec.convert(
+            as_bool(value) if kind in (bool, bool | None) else value, kind | None, strict=False
+        )
     except msgspec.ValidationError as error:
         raise ConfigurationError(f"{name} is {brief(value)}. {error}.") from None

@@ -1,6 +1,5 @@
 """Starts a new run from another run's weights and observation scale."""
 
-import copy
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from external_env.multi_agent import env_without_loop
 from external_env.policy._policy import require_fit
 from external_env.rllib import _internals
 from external_env.rllib._checkpoints import Checkpoint, bare_runner
+from external_env.rllib._learning.scales import ObservationScale
 from external_env.rllib._new_stack.default_modules import TorchNetwork
 from external_env.training._config import model_of
 from external_env.training._settings import Settings, merge
@@ -33,6 +33,12 @@ class _Actor:
     owner: torch.nn.Module
     """The module whose names the weights are stored under."""
     example: list[torch.Tensor]
+    filter: Any
+    """RLlib's ``MeanStdFilter`` for the agent, if the runner has one."""
+
+    @property
+    def scale(self) -> ObservationScale | None:
+        return getattr(self.owner, "observation_scale", None)
 
     @classmethod
     def of(cls, runner: Any, spaces: Spaces, agent: Agent) -> "_Actor":
@@ -57,7 +63,8 @@ class _Actor:
             network, shape = TorchNetwork(owner), owner.observation_space.shape
             state = network.initial_state()
         inputs = np.random.default_rng(0).uniform(0.1, 1, (1, *shape)).astype(np.float32)
-        return cls(name, network, owner, list(map(torch.from_numpy, [inputs, *state])))
+        example = list(map(torch.from_numpy, [inputs, *state]))
+        return cls(name, network, owner, example, _filters(runner, spaces).get(agent))
 
     def used_weights(self) -> dict[str, torch.Tensor]:
         """Returns the weights that the actions depend on, in the order in which they are used."""
@@ -97,16 +104,17 @@ class WarmStart:
         model = {"fcnet_hiddens": [256, 256], "fcnet_activation": "tanh"}
         model |= {name: own[name] for name in _SHAPE if name in own}
         model |= model_of(source) if is_same_stack else {}
-        has_filter = bool(_filters(self._runner, self._spaces))
-        if settings.normalize and not has_filter:
+        is_scaled = bool(source.get("normalize") or _filters(self._runner, self._spaces))
+        if settings.normalize not in (None, is_scaled):
+            how, flag = ("with", "--no-normalize") if is_scaled else ("without", "--normalize")
             raise ConfigurationError(
-                f"The policy in {settings.init_from} was trained without --normalize, and scaled "
-                "observations would change its actions. Leave out --normalize."
+                f"The policy in {settings.init_from} was trained {how} --normalize, and would act "
+                f"differently with {flag}. Leave that out."
             )
         rllib = merge({"model": model}, settings.rllib)
         for name in "normalize_actions", "clip_actions":
             rllib.setdefault(name, getattr(source, name))
-        return dataclasses.replace(settings, normalize=has_filter, rllib=rllib)
+        return dataclasses.replace(settings, normalize=is_scaled, rllib=rllib)
 
     def apply(self, algo: Any) -> None:
         is_new = algo.config.enable_rl_module_and_learner
@@ -118,10 +126,12 @@ class WarmStart:
         for agent in self._spaces.layouts:
             ours, theirs = (_Actor.of(each, self._spaces, agent) for each in (target, self._runner))
             own, known = weights[ours.policy_id], stored.get(theirs.policy_id, {})
-            # The critics come along where they have the same names and shapes.
-            own |= {
-                n: known[n] for n in own if n in known and np.shape(known[n]) == np.shape(own[n])
-            }
+            # The critics come along where they have the same names, shapes and kind of scale.
+            if _critics_scales(own) == _critics_scales(known):
+                shared = own.keys() & known.keys()
+                own |= {n: known[n] for n in shared if np.shape(known[n]) == np.shape(own[n])}
+            if theirs.filter is not None or theirs.scale is not None:
+                own |= _observation_scale(ours, theirs)
             own |= _fitted(ours, theirs)
         if is_new:
             algo.learner_group.set_weights(weights)
@@ -131,18 +141,25 @@ class WarmStart:
             algo.env_runner_group.foreach_env_runner(lambda runner: runner.set_state(state))
         else:
             algo.set_weights(weights)
+            for policy in algo.env_runner.policy_map.values():
+                getattr(policy, "update_target", lambda tau: None)(tau=1.0)
             algo.env_runner_group.sync_weights()
-        statistics = {
-            agent: each.running_stats
-            for agent, each in _filters(self._runner, self._spaces).items()
-        }
-        spaces = self._spaces
 
-        def set_statistics(runner: Any) -> None:
-            for agent, each in _filters(runner, spaces).items():
-                each.running_stats = copy.deepcopy(statistics[agent])
 
-        algo.env_runner_group.foreach_env_runner(set_statistics)
+def _critics_scales(weights: dict[str, Any]) -> set[str]:
+    return {name for name in weights if name.startswith(("value_scale.", "reward_scale."))}
+
+
+def _observation_scale(ours: _Actor, theirs: _Actor) -> dict[str, np.ndarray]:
+    """Gives the new network the source's scale, and returns that by its weights' names."""
+    scale = ours.scale
+    if scale is None:
+        raise ConfigurationError("The network of --init-from has a scale, but this run's has none.")
+    if theirs.scale is not None:
+        scale.load_state_dict(theirs.scale.state_dict())
+    elif (stats := theirs.filter.running_stats).n:
+        scale.merge(stats.n, *(torch.tensor(each).double() for each in (stats.mean, stats.var)))
+    return {f"observation_scale.{n}": v.numpy().copy() for n, v in scale.state_dict().items()}
 
 
 def _fitted(ours: _Actor, theirs: _Actor) -> dict[str, np.ndarray]:
@@ -156,7 +173,9 @@ def _fitted(ours: _Actor, theirs: _Actor) -> dict[str, np.ndarray]:
         with torch.no_grad():
             for target, source in zip(targets.values(), sources, strict=True):
                 target.copy_(source)
-            new, old = (each.network(*theirs.example)[0] for each in (ours, theirs))
+            inputs, *state = theirs.example
+            shown = inputs if theirs.filter is None or ours.scale is None else ours.scale(inputs)
+            new, old = ours.network(inputs, *state)[0], theirs.network(shown, *state)[0]
             fits = torch.allclose(new, old, 1e-3, 1e-4)
     if not fits:
         difference = "other activations" if shapes == their_shapes else f"the layers {shapes}"

@@ -84,7 +84,7 @@ def test_help_does_not_import_ray(run):
         ("--serving plant:Missing", "has no attribute 'Missing'"),
         ("--serving plant:Plant --env CartPole-v1", "Leave out --env"),
         ("--resume nowhere", "no run to resume"),
-        ("--out first --algo dqn", "has --algo pg, not dqn"),
+        ("--out first --algo dqn", "has --algo ppo, not dqn"),
         ("--resume first/checkpoint --out second", "holds another run"),
         ("--out foreign", "not a checkpoint of `external-env train`"),
         pytest.param("--env Nope-v0", "`Nope` doesn't exist", marks=pytest.mark.slow),

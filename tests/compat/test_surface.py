@@ -11,6 +11,11 @@ from tests.compat import surface
 
 SNAPSHOTS = sorted((Path(__file__).parents[1] / "samples").glob("surface-*.json"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+# CHANGELOG.md has these.
+WITH_AN_UPGRADE_STEP = [
+    "external_env.rllib:recipe: algo has another default",
+    "external_env.testing:assert_learns: algo has another default",
+]
 
 
 @pytest.fixture(params=SNAPSHOTS, ids=lambda path: path.stem)
@@ -67,7 +72,7 @@ def test_names_and_arguments(released):
             elif parameters is not None:
                 found = breaks(parameters, now["members"][member])
                 problems += [f"{name}.{member}: {problem}" for problem in found]
-    assert problems == []
+    assert problems == WITH_AN_UPGRADE_STEP
 
 
 def test_classes_are_importable_from_the_modules_that_pickles_name(released):

@@ -5,8 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import external_env as ee
-from external_env._core.agents import REMEMBERED_AGENTS
-from external_env._core.records import Ending
+from external_env._core.records import REMEMBERED_AGENTS, Ending
 from tests.core.sampling import ONE_EPISODE, Ones, attach, steps_of
 from tests.helpers import LONG_WAIT_S, NUMBER, collector_of, passive_env, set_clock
 
@@ -120,11 +119,39 @@ def test_an_abandoned_episode_keeps_the_last_step_of_an_agent_that_was_done(serv
     assert (part().episode.length, part().episode.ending) == (1, TRUNCATED)
 
 
-def test_a_reward_before_an_agents_first_action_draws_a_warning_unless_it_is_zero(served):
+def test_a_reward_before_an_agents_first_action_counts_in_the_returns_and_in_no_step(served):
+    env, part = served(game())
+    env.log_returns("e", {"small blind": -1, "big blind": -2, "dealer": 0})
+    env.get_action("e", {"small blind": [0]})
+    env.log_returns("e", {"small blind": 0.5, "big blind": 3})
+    env.end_episode("e", {"small blind": [1]})
+    assert lives(part()) == {"small blind": [(0, 0.5, 1, TERMINATED)]}
+    assert part().episode.returns_by_agent() == {"small blind": -0.5, "big blind": 1}
+    assert part().episode.total_reward == 0.5
+
+
+@pytest.mark.parametrize("flagged", ["a", "__all__"])
+@pytest.mark.parametrize("comes_in", ["get_action", "end_episode"])
+def test_a_truncated_agents_last_observation_is_used_although_it_comes_late(
+    served, flagged, comes_in
+):
+    env, part = served(game())
+    env.get_action("e", {"a": [0], "b": [10]})
+    env.log_returns("e", {"a": 1}, truncated_dict={flagged: True})
+    env.get_action("e", {"b": [11]})
+    if comes_in == "get_action":
+        assert env.get_action("e", {"a": [1]}) == {}
+    env.end_episode("e", {"a": [1 if comes_in == "end_episode" else 9], "b": [12]})
+    assert lives(part())["a"] == [(0, 1, 1, TRUNCATED)]
+
+
+def test_only_so_many_truncated_agents_wait_for_their_last_observations(served):
     env, _ = served(game())
-    env.log_returns("e", {"a": 0})
-    with pytest.warns(ee.ExternalEnvWarning, match="agent 'a'.*no action yet"):
-        env.log_returns("e", {"a": 1})
+    for agent in range(REMEMBERED_AGENTS + 5):
+        env.log_action("e", {agent: [0]}, {agent: 0})
+        env.log_returns("e", {}, truncated_dict={agent: True})
+    env.log_action("e", {"host": [0]}, {"host": 0})
+    assert list(collector_of(env).episodes.open["e"].finished) == [0, 1, 2, 3, 4]
 
 
 BAD_CALLS = [
@@ -139,6 +166,7 @@ BAD_CALLS = [
     (lambda e: e.get_action("e", {"a": [0], "b": [0]}), ee.InvalidObservation, "'b'.*shape"),
     (lambda e: e.log_action("e", {"b": 0}, {"b": 1}), ee.InvalidAction, "'b'.*shape"),
     (lambda e: e.log_action("e", {"a": [0], "b": 0}, {"a": 1}), ee.InvalidAction, "only one of"),
+    (lambda e: e.log_action("e", {"gone": [1]}, {"gone": 0}), ee.InvalidAction, "done.*a new id"),
     (lambda e: e.log_action("e", {}, {}, action_logp={"a": -1}), ee.InvalidCall, "no action"),
 ]
 
@@ -249,12 +277,13 @@ def test_agents_who_timed_out_together_still_make_one_env_step(served):
     assert part().length == 1
 
 
-def test_a_logged_action_of_a_finished_agent_is_left_out_with_a_warning(served):
+def test_a_logged_action_of_a_finished_agent_is_refused_and_changes_nothing(served):
     env, part = served(game())
     env.log_action("e", {"a": [0], "b": [10]}, {"a": 0, "b": 0})
     env.log_returns("e", {"a": 1}, None, {"a": True})
-    with pytest.warns(ee.ExternalEnvWarning, match=r"^log_action.*agent 'a'.*marked as done"):
+    with pytest.raises(ee.InvalidAction, match=r"^log_action.*agent 'a'.*marked as done"):
         env.log_action("e", {"a": [1], "b": [11]}, {"a": 0, "b": 0})
+    env.log_action("e", {"a": [1], "b": [11]}, {"b": 0})
     env.end_episode("e", {"b": [12]})
     assert {agent: len(life) for agent, life in lives(part()).items()} == {"a": 1, "b": 2}
 
@@ -262,8 +291,7 @@ def test_a_logged_action_of_a_finished_agent_is_left_out_with_a_warning(served):
 def test_an_agent_that_wins_before_it_has_acted_leaves_no_step_and_the_episode_goes_on(served):
     env, part = served(game())
     env.get_action("e", {"small blind": [0]})
-    with pytest.warns(ee.ExternalEnvWarning, match="agent 'big blind'.*no action yet"):
-        env.log_returns("e", {"small blind": -1, "big blind": 1}, None, {"__all__": True})
+    env.log_returns("e", {"small blind": -1, "big blind": 1}, None, {"__all__": True})
     env.end_episode("e", {"small blind": [1], "big blind": [1]})
     assert lives(part()) == {"small blind": [(0, -1, 1, TERMINATED)]}
 

@@ -112,19 +112,14 @@ def test_a_servers_limit_holds_for_every_number(call):
 def test_a_server_hears_every_warning_in_full():
     heard = []
     calls, _ = open_calls(Spaces.multi(NUMBER, NUMBER, None), on_warning=heard.append)
-    for _ in range(2):
-        calls.log_returns("e", {"a": 1}, None, None)
-    calls.log_action("e", SEEN, DONE, None)
-    calls.end_episode("e", {}, True)
-    early = (
-        "log_returns(episode 'e', agent 'a'): the agent has no action yet, so this reward belongs "
-        "to no step and is left out. Log each reward after the action that earned it."
-    )
+    for episode in "e", calls.start_episode("f", True):
+        calls.log_action(episode, SEEN, DONE, None)
+        calls.end_episode(episode, {}, True)
     cut = (
         "end_episode(episode 'e', agent 'a'): the agent is truncated without a last observation, "
         "so the learner bootstraps from the one before. Pass one for every agent."
     )
-    assert heard == [early, early, cut]
+    assert heard == [cut, cut.replace("'e'", "'f'")]
 
 
 def test_spaces_read_back_as_they_were_declared():

@@ -137,7 +137,7 @@ class Careless(ExternalMultiAgentEnv):
 
 def test_the_kit_names_the_agent_at_fault():
     report = check_serving_env(Careless)
-    failed = {"reward-follows-action", "rewards-present", "observations-in-space"}
+    failed = {"rewards-present", "observations-in-space"}
     assert {r.rule for r in report.failures} == failed
     assert "Discrete(2)" in report["observations-in-space"].expected
     assert report["logged-actions-kept"].status.value == "passed"

@@ -9,13 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from external_env._inference.actor import Actor
 from external_env._inference.networks import Mlp
 from external_env.rllib import ExternalEnvRunner, PGConfig, recipe
 from external_env.rllib._new_stack.direct import DirectPolicy
 from external_env.rllib.pg.learner import PGTorchRLModule
+from external_env.rllib.recipes import flatten_unless_box
 from external_env.testing._rig import build_quickly, sampled_steps
 from mock_envs import CountingEnv
 from serving_adapters import MultiServing, PartOffPolicyServing, SimpleServing
@@ -101,6 +102,13 @@ def test_both_paths_give_the_same_data(
     assert_same(run(True), run(False))
 
 
+def filtered(algo):
+    config = recipe(algo, seed=0, normalize=False)
+    return config.env_runners(
+        env_to_module_connector=lambda env, *_: [*flatten_unless_box(env), MeanStdFilter()]
+    )
+
+
 @pytest.mark.parametrize(
     ("algo", "normalize", "has_parts"),
     [("ppo", True, False), ("ppo", False, True), ("ppo", True, True), ("dqn", False, True)],
@@ -111,7 +119,7 @@ def test_both_paths_preprocess_alike(algo, normalize, has_parts):
     def run(is_fast):
         simulator = CountingEnv([3, 4], payload_space=parts if has_parts else None)
         env = PartOffPolicyServing(simulator, 0.5, seed=0)
-        config = recipe(algo, seed=0, normalize=normalize)
+        config = filtered(algo) if normalize else recipe(algo, seed=0)
         config.env_runners(explore=False, rollout_fragment_length=5)
         return list(
             contents(sample(config if is_fast else config.callbacks(Watching), env, is_fast))
@@ -166,7 +174,7 @@ def test_calls_that_share_a_pass_each_get_their_own_results(runner_on, in_thread
 @pytest.mark.parametrize("is_logged", [False, True])
 def test_the_filter_learns_only_from_episodes_that_train(runner_on, in_thread, is_logged):
     env = passive_env(observation_space=gym.spaces.Box(-np.inf, np.inf, (1,)))
-    runner = runner_on(env, recipe("ppo", seed=0, normalize=True))
+    runner = runner_on(env, filtered("ppo"))
 
     def play():
         for numbers, trains in ([1000.0, 2000.0], False), ([1.0, 3.0], True):
@@ -265,13 +273,13 @@ def test_it_gives_way_to_anything_of_the_users(change):
 def test_requests_that_wait_together_take_one_pass_in_numpy(
     runner_on, in_thread, monkeypatch, normalize
 ):
-    passes, act = [], Actor.act
+    passes, run = [], Mlp.__call__
 
-    def note(actor, inputs, state):
-        passes.append((len(inputs), type(actor.network)))
-        return act(actor, inputs, state)
+    def note(network, inputs, state):
+        passes.append((len(inputs), type(network)))
+        return run(network, inputs, state)
 
-    monkeypatch.setattr(Actor, "act", note)
+    monkeypatch.setattr(Mlp, "__call__", note)
     env = passive_env(gym.spaces.Box(-9, 9, (1,)), gym.spaces.Box(-9, 9, (1,)))
     runner = runner_on(env, recipe("ppo", seed=0, normalize=normalize))
     a, b, c = (env.start_episode() for _ in range(3))
@@ -295,7 +303,7 @@ def test_an_episode_that_is_abandoned_after_its_steps_have_gone_makes_no_sample(
     runner_on, normalize
 ):
     env = passive_env()
-    runner = runner_on(env, recipe("ppo", seed=0, normalize=normalize))
+    runner = runner_on(env, filtered("ppo") if normalize else recipe("ppo", seed=0))
     for episode in map(env.start_episode, "ab"):
         for number in 0, 1:
             env.log_action(episode, [number], 0)

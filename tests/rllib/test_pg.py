@@ -1,26 +1,8 @@
-import numpy as np
 import pytest
-import torch
 
 from external_env import ConfigurationError
 from external_env.rllib import PGConfig, recipe
-from external_env.rllib.pg.objective import policy_loss, returns_to_go
 from mock_envs import BanditEnv
-
-
-def test_returns_are_discounted_from_each_step_on():
-    np.testing.assert_array_equal(returns_to_go(np.array([1, 0, 8]), 0.5), [3, 4, 8])
-
-
-@pytest.mark.parametrize(("standardize", "weights"), [(False, [1, 5]), (True, [-1, 1])])
-def test_the_gradient_weighs_each_log_probability_by_its_return(standardize, weights):
-    logps = torch.tensor([-0.1, -2.0], requires_grad=True)
-    policy_loss(logps, torch.tensor([1.0, 5.0]), standardize=standardize).backward()
-    assert logps.grad.tolist() == pytest.approx([-weight / 2 for weight in weights])
-
-
-def test_a_single_step_gives_no_nan():
-    assert policy_loss(torch.tensor([-1.0]), torch.tensor([3.0]), standardize=True) == 0
 
 
 class TwoArms(BanditEnv):

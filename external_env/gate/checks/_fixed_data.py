@@ -4,6 +4,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 from external_env.env import ExternalEnv
@@ -43,18 +46,22 @@ class FixedSteps(ExternalEnv):
                 self.end_episode(episode, OBSERVATIONS[i][-1], truncated=truncated)
 
 
+_STOCK_CONFIGS = {"ppo": PPOConfig, "appo": APPOConfig, "impala": IMPALAConfig}
 _VTRACE = {
     **{"vf_loss_coeff": 0.7, "entropy_coeff": 0.05, "grad_clip": 3.0},
     **{"vtrace_clip_rho_threshold": 1.1, "vtrace_clip_pg_rho_threshold": 1.3},
 }
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "pg": {"standardize_returns": True},
+    "pg": {"standardize_returns": True, "lambda_": LAMBDA},
     "ppo": {
         **{"lambda_": LAMBDA, "clip_param": 0.1, "vf_clip_param": 2.0, "vf_loss_coeff": 0.7},
         **{"entropy_coeff": 0.05, "kl_coeff": 0.3, "kl_target": 0.004, "num_epochs": 3},
-        "grad_clip": 0.8,
+        **{"grad_clip": 0.8, "use_kl_loss": True},
     },
-    "dqn": {"n_step": 3, "tau": 0.4, "target_network_update_freq": STEPS + 1, "grad_clip": 0.5},
+    "dqn": {
+        **{"n_step": 3, "tau": 0.4, "target_network_update_freq": STEPS + 1, "grad_clip": 0.5},
+        "td_error_loss_fn": "huber",
+    },
     "sac": {"n_step": 2, "tau": 0.3, "initial_alpha": 0.4, "target_network_update_freq": 0},
     "appo": _VTRACE
     | {"clip_param": 0.15, "use_kl_loss": True, "kl_coeff": 0.3, "tau": 0.4, "lambda_": LAMBDA},
@@ -67,10 +74,21 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+def rllibs_update(algo: str, stack: str) -> Any:
+    """A recipe whose loss is RLlib's own, since that is what a release of Ray may change."""
+    config = recipe(algo, stack=stack, seed=0, normalize=False, scale_rewards=False)
+    if (stock_class := _STOCK_CONFIGS.get(algo)) is None:
+        return config
+    stock = stock_class()
+    for name in vars(stock).keys() - {"algo_class", "vf_clip_param"}:
+        setattr(stock, name, getattr(config, name))
+    return stock
+
+
 def fixed_config(stack: str, algo: str, variant: str) -> Any:
     """``variant`` is ``"discrete"``, ``"continuous"``, ``"recurrent"``, or one of DQN's."""
     actions = "continuous" if variant in ("continuous", "recurrent") else "discrete"
-    config = recipe(algo, stack=stack, seed=0)
+    config = rllibs_update(algo, stack)
     config.environment(FixedSteps, env_config={"actions": actions})
     config.training(gamma=GAMMA, **_SETTINGS[algo] | _VARIANTS.get(variant, {}))
     network: dict[str, Any] = {"fcnet_hiddens": [5], "fcnet_activation": "tanh"}

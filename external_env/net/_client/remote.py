@@ -102,12 +102,11 @@ class RemoteBackend:
     ) -> bool:
         with self._lock:
             outbox, info, size = self._admit_info(episode_id, info)
-            if self._episodes.reward(episode_id, step) is None:
-                return False
+            has_action = self._episodes.reward(episode_id, step) is not None
             self._hold_reward(outbox, reward, info, step, size)
             outbox.info_bytes += size
         self._send_if_full(outbox)
-        return True
+        return has_action
 
     def add_rewards(
         self,
@@ -116,13 +115,11 @@ class RemoteBackend:
         infos: Mapping[Agent, Info],
         endings: Mapping[Agent, Ending],
         step: int | None,
-    ) -> list[Agent]:
+    ) -> None:
         name = self._codec.name_agents
         with self._lock:
             outbox, info, size = self._admit_info(episode_id, any(infos.values()) and name(infos))
-            found = cast(AgentsTable, self._episodes).reward_agents(
-                episode_id, rewards, endings, step
-            )
+            cast(AgentsTable, self._episodes).reward_agents(episode_id, rewards, endings, step)
             message = wire.LogReturns(outbox.wire_id, name(rewards), info, step)
             if endings:
                 message.multiagent_done_dict = name(dict.fromkeys(endings, True))
@@ -132,7 +129,6 @@ class RemoteBackend:
             outbox.add(message, size)
             outbox.info_bytes += size
         self._send_if_full(outbox)
-        return [agent for agent, trajectory in found.items() if trajectory is None]
 
     def end(self, call: Call, ending: Ending) -> None:
         observation, size = (

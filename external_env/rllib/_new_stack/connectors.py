@@ -80,6 +80,9 @@ class ConnectorPolicy(RunnerPolicy):
         names = map(stock_name, _internals.env_to_module(runner).connectors)
         self._flattens = "FlattenObservations" in names
 
+    def networks(self) -> list[Any]:
+        return [self._runner.module]
+
     def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
         events = [event for each in observations for event in each.events]
         return _actions.by_entry(observations, self._choose(events))

@@ -17,6 +17,7 @@ from external_env._inference.networks import Activation, Dense, Mlp
 from external_env.rllib import _internals
 from external_env.rllib._export import refusal
 from external_env.rllib._formats import is_stock
+from external_env.rllib._learning.scales import ObservationScale
 from external_env.rllib.masking import Q_VALUES, apply_mask
 
 UNKNOWN_DISTRIBUTION = "its actions do not come from one of RLlib's own distributions"
@@ -24,6 +25,7 @@ _MODULES = (
     *("DefaultPPOTorchRLModule", "DefaultAPPOTorchRLModule", "DefaultBCTorchRLModule"),
     *("DefaultDQNTorchRLModule", "DefaultSACTorchRLModule", "PGTorchRLModule"),
     *("MaskedRLModule", "MaskedAPPORLModule", "MaskedDQNRLModule", "CQLRLModule"),
+    *("PPORLModule", "APPORLModule", "DQNRLModule", "SACRLModule", "BCRLModule", "MARWILRLModule"),
 )
 _TO_MODULE = [
     *("AddObservationsFromEpisodesToBatch", "AddTimeDimToBatchAndZeroPad"),
@@ -121,8 +123,15 @@ def known_preprocessors(runner: Any) -> dict[str, Any] | str:
     return found
 
 
+def scale_of(module: Any) -> ObservationScale | None:
+    return getattr(module, "observation_scale", None)
+
+
 def mlp_of(module: Any) -> Mlp | None:
-    """Returns a default module's network if it is a simple MLP. The arrays are torch's own."""
+    """Returns a default module's network if it is a simple MLP. The arrays are torch's own.
+
+    It takes inputs that the module's observation scale, if there is one, has been applied to.
+    """
     if not is_default(module) or module.is_stateful() or getattr(module, "num_atoms", 1) > 1:
         return None
     encoder = _first_of(module, "pi_encoder", "encoder", "_encoder")
@@ -182,7 +191,8 @@ class TorchNetwork(torch.nn.Module):
         if stock_name(module) is None or module.num_atoms > 1:
             outputs = module.compute_q_values(batch)
             return outputs[Q_VALUES], outputs
-        outputs = module.encoder(batch)  # ONNX lacks the mean that a duelling network takes.
+        # ONNX lacks the mean that a duelling network takes.
+        outputs = module.encoder(module.scaled(batch) if scale_of(module) else batch)
         advantages = module.af(outputs["encoder_out"])
         if hasattr(module, "masked_value"):
             advantages = apply_mask(advantages, batch[Columns.OBS], module.masked_value)

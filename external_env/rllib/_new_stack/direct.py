@@ -97,13 +97,17 @@ class DirectPolicy(RunnerPolicy):
         self._parameters = list(runner.module.parameters())
 
     def prepare(self) -> None:
-        runner, actor = self._runner, self.actor
+        runner, module, actor = self._runner, self._runner.module, self.actor
         # The MLP shares torch's memory, so it is stale only if a tensor has been replaced.
         if (weights := [each.data_ptr() for each in self._parameters]) != self._weights:
             self._weights = weights
-            actor.network = default_modules.mlp_of(runner.module) or self._network
+            mlp, scale = default_modules.mlp_of(module), default_modules.scale_of(module)
+            actor.network = scale.before(mlp) if mlp and scale else mlp or self._network
         actor.explore, actor.version = self._exploration.is_on, _internals.weights_version(runner)
-        actor.epsilon = default_modules.epsilon_of(runner.module, self._exploration.timestep)
+        actor.epsilon = default_modules.epsilon_of(module, self._exploration.timestep)
+
+    def networks(self) -> list[Any]:
+        return [self._runner.module]
 
     def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
         values, trajectories = observations[0].values, observations[0].trajectories

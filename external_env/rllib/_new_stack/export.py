@@ -88,6 +88,8 @@ class Exporter:
         network: Mlp | Onnx | None
         if (graph := self._graphs.get((module_id, for_one_row))) is None:
             network = copy.deepcopy(default_modules.mlp_of(module))
+            if (observation_scale := default_modules.scale_of(module)) is not None:
+                steps.append(observation_scale.as_step())
         else:
             weights = weights_of(default_modules.TorchNetwork(module))
             network = msgspec.structs.replace(graph, weights=weights)

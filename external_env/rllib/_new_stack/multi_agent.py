@@ -5,8 +5,7 @@ from typing import Any
 
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from external_env._core.agents import REMEMBERED_AGENTS
-from external_env._core.records import EpisodeState, Event
+from external_env._core.records import REMEMBERED_AGENTS, EpisodeState, Event
 from external_env._core.spaces import Agent
 from external_env.rllib import _internals
 from external_env.rllib._actions import unknown_policy

@@ -39,7 +39,7 @@ def config_of(checkpoint: "Checkpoint") -> Any:
     ancestors = [each.__name__.lower() for each in algorithm.__mro__]
     if (name := next((each for each in ancestors if each in _ALGORITHMS), None)) is None:
         raise ValueError(f"{algorithm.__name__} is not one of {', '.join(_ALGORITHMS).upper()}")
-    config = recipe(name, stack="old")
+    config = recipe(name, stack="old", normalize=False, scale_rewards=False)
     for setting in set(_KEPT_SETTINGS) & stored.keys():
         value = stored[setting]
         if setting == "model":

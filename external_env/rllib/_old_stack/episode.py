@@ -13,8 +13,7 @@ from ray.rllib.evaluation.metrics import RolloutMetrics
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.typing import AgentConnectorDataType
 
-from external_env._core.agents import REMEMBERED_AGENTS
-from external_env._core.records import Ending, EpisodeState, Event, Fragment
+from external_env._core.records import REMEMBERED_AGENTS, Ending, EpisodeState, Event, Fragment
 from external_env._core.spaces import ONLY_AGENT, Agent
 from external_env.rllib import _internals
 from external_env.rllib._actions import ACTION_LOGGED, BEHAVIOR_LOGP, unknown_policy
@@ -102,9 +101,8 @@ class PolicyEpisode(EpisodeV2):
     def sum_up(self, episode: EpisodeState) -> None:
         """Takes the episode's final figures, in which the late rewards are counted too."""
         self.total_reward = episode.total_reward
-        for agent, each in episode.trajectories.items():
-            if each.length:
-                self.agent_rewards[_name(agent), self.policy_for(_name(agent))] = each.total_reward
+        for agent, total in episode.returns_by_agent().items():
+            self.agent_rewards[_name(agent), self.policy_for(_name(agent))] = total
 
     def build(self, fragments: Sequence[Fragment]) -> list[tuple[str, SampleBatch]]:
         """Returns for each fragment its policy's id and its post-processed batch."""

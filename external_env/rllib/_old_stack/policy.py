@@ -72,6 +72,9 @@ class OldStackPolicy(RunnerPolicy):
     def prepare(self) -> None:
         self._acting.update()
 
+    def networks(self) -> list[Any]:
+        return [getattr(each, "model", None) for each in self._worker.policy_map.cache.values()]
+
     def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
         events = [event for each in observations for event in each.events]
         return _actions.by_entry(observations, self._choose(events))

@@ -1,4 +1,4 @@
-"""Vanilla policy gradient (REINFORCE), on both API stacks."""
+"""Vanilla policy gradient with a critic as its baseline, on both API stacks."""
 
 from external_env.rllib.pg.algorithm import PG, PGConfig
 

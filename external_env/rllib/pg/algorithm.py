@@ -2,44 +2,45 @@
 
 from typing import Any
 
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.policy.sample_batch import concat_samples
-from ray.rllib.utils.metrics import (
-    NUM_AGENT_STEPS_SAMPLED,
-    NUM_ENV_STEPS_SAMPLED,
-)
 
 from external_env.errors import ConfigurationError
-from external_env.rllib._training_step import sample_episodes, update_on_episodes
+from external_env.rllib._learning.configs import ActorCriticConfig
+from external_env.rllib._learning.on_policy import NeedsOwnActions, train_policies
+from external_env.rllib._learning.training_step import sample_episodes, sync_weights, update
 from external_env.rllib.pg.learner import PGCatalog, PGTorchLearner, PGTorchRLModule
 
 
-class PGConfig(AlgorithmConfig):
-    """Settings for ``PG``. The defaults learn CartPole."""
+class PGConfig(ActorCriticConfig):
+    """Settings for ``PG``. The defaults learn CartPole.
+
+    Besides RLlib's general settings, ``training(...)`` takes ``lambda_``, ``vf_loss_coeff``,
+    ``normalize``, ``scale_rewards`` and ``max_logged_steps``, as for PPO.
+    """
 
     def __init__(self, algo_class: type | None = None) -> None:
         # Set first: the base class puts it aside for the old API stack.
         self.exploration_config = {"type": "StochasticSampling"}
-        super().__init__(algo_class=algo_class or PG)
+        super().__init__(algo_class or PG)
         self.standardize_returns = True
+        self.vf_loss_coeff = 0.5
+        self.model["vf_share_layers"] = False
         self.lr = 1e-3
         self.train_batch_size = 400
         self.batch_mode = "complete_episodes"
         self.rollout_fragment_length = "auto"
         self.num_env_runners = 0
 
-    def training(self, *, standardize_returns: bool | None = None, **kwargs: Any) -> "PGConfig":
-        """Takes RLlib's general training settings, and one more.
+    def training(self, *, standardize_returns: bool | None = None, **kwargs: Any) -> Any:
+        """Takes RLlib's general training settings, and these.
 
         Args:
-            standardize_returns: Shift and scale each batch's returns to mean 0 and deviation 1.
+            standardize_returns: Give each batch's advantages a mean of 0 and a deviation of 1.
         """
-        super().training(**kwargs)
         if standardize_returns is not None:
             self.standardize_returns = standardize_returns
-        return self
+        return super().training(**kwargs)
 
     def validate(self) -> None:
         super().validate()
@@ -53,11 +54,10 @@ class PGConfig(AlgorithmConfig):
         return PGTorchLearner
 
 
-class PG(Algorithm):
-    """One gradient step on ``log pi(a|s) * return`` for each fresh batch.
+class PG(NeedsOwnActions):
+    """One gradient step on ``log pi(a|s) * advantage`` for each fresh batch.
 
-    It has no critic, so it cannot bootstrap: a return stops where its episode or fragment was cut.
-    It has no importance weights either, so it takes logged actions for its own.
+    Its critic is the baseline, and completes a return where an episode or a fragment was cut.
     """
 
     @classmethod
@@ -76,39 +76,8 @@ class PG(Algorithm):
 
     def training_step(self) -> dict[str, Any] | None:
         if not self.config.enable_env_runner_and_connector_v2:
-            return self._train_policy()
-        update_on_episodes(self, sample_episodes(self))
+            return train_policies(self)
+        if episodes := sample_episodes(self, self.config.total_train_batch_size):
+            update(self, episodes=episodes)
+            sync_weights(self)
         return None
-
-    def _train_policy(self) -> dict[str, Any]:
-        from ray.rllib.execution.train_ops import train_one_step
-
-        batch = self._sample_batch()
-        if not batch:
-            return {}
-        self._counters[NUM_ENV_STEPS_SAMPLED] += batch.env_steps()
-        self._counters[NUM_AGENT_STEPS_SAMPLED] += batch.agent_steps()
-        results = train_one_step(self, batch)
-        updates = {pid: self.get_policy(pid).num_grad_updates for pid in results}
-        self.env_runner_group.sync_weights(
-            global_vars={
-                "timestep": self._counters[NUM_AGENT_STEPS_SAMPLED],
-                "num_grad_updates_per_policy": updates,
-            }
-        )
-        return results
-
-    def _sample_batch(self) -> Any:
-        """RLlib's helper drops the other workers' batches once it has enough; this keeps them."""
-        group = self.env_runner_group
-        batches: list[Any] = []
-        while sum(batch.env_steps() for batch in batches) < self.config.total_train_batch_size:
-            sampled = group.foreach_env_runner(
-                lambda worker: worker.sample(),
-                local_env_runner=group.num_remote_workers() == 0,
-                timeout_seconds=self.config.sample_timeout_s,
-            )
-            if not sampled:  # Every worker is down; the next step restores them.
-                break
-            batches += sampled
-        return concat_samples(batches) if batches else None

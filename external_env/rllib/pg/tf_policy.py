@@ -2,46 +2,62 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from ray.rllib.policy.eager_tf_policy_v2 import EagerTFPolicyV2
 from ray.rllib.policy.sample_batch import SampleBatch
+from ray.rllib.policy.tf_mixins import ValueNetworkMixin
 
-from external_env.rllib.pg.objective import RETURNS, returns_to_go
+from external_env.rllib._learning.objective import OWN_SHARE, Objective
+from external_env.rllib._learning.targets import (
+    ADVANTAGES,
+    TRAINS_CRITIC,
+    TRAINS_POLICY,
+    VALUE_TARGETS,
+)
+from external_env.rllib._old_stack.fragments import mark_fragment, steps_of
 
 
-class PGTF2Policy(EagerTFPolicyV2):
+class PGTF2Policy(ValueNetworkMixin, EagerTFPolicyV2):
     def __init__(self, observation_space: Any, action_space: Any, config: dict[str, Any]) -> None:
         self.enable_eager_execution_if_necessary()
-        super().__init__(observation_space, action_space, config)
+        self._objective = Objective.of(config)
+        EagerTFPolicyV2.__init__(self, observation_space, action_space, config)
+        ValueNetworkMixin.__init__(self, {"use_gae": True})
         self.maybe_initialize_optimizer_and_loss()
 
-    def postprocess_trajectory(
-        self, sample_batch: SampleBatch, other_agent_batches: Any = None, episode: Any = None
-    ) -> SampleBatch:
-        rewards = sample_batch[SampleBatch.REWARDS]
-        sample_batch[RETURNS] = returns_to_go(rewards, self.config["gamma"])
-        return sample_batch
+    def postprocess_trajectory(self, sample_batch: SampleBatch, *_: Any, **__: Any) -> SampleBatch:
+        """The targets are made again for the whole batch. RLlib must see their columns here."""
+        self.add_targets(fragment := mark_fragment(self, sample_batch))
+        return fragment
+
+    def add_targets(self, batch: SampleBatch) -> None:
+        for name, column in self._objective.targets(steps_of(batch), None).items():
+            batch[name] = np.asarray(column)
 
     def loss(self, model: Any, dist_class: Any, train_batch: SampleBatch) -> Any:
-        logits, state = model(train_batch)
-        logps = dist_class(logits, model).logp(train_batch[SampleBatch.ACTIONS])
-        returns = train_batch[RETURNS]
-        if state:  # Sequences for a recurrent model are padded.
-            lengths = train_batch[SampleBatch.SEQ_LENS]
-            longest = tf.shape(logps)[0] // tf.shape(lengths)[0]
-            real = tf.reshape(tf.sequence_mask(lengths, longest), [-1])
-            logps, returns = tf.boolean_mask(logps, real), tf.boolean_mask(returns, real)
-        if self.config["standardize_returns"]:
-            returns = (returns - tf.reduce_mean(returns)) / (tf.math.reduce_std(returns) + 1e-6)
-        self._policy_loss = -tf.reduce_mean(logps * returns)
-        return self._policy_loss
+        logps = dist_class(model(train_batch)[0], model).logp(train_batch[SampleBatch.ACTIONS])
+        is_own, is_valued = train_batch[TRAINS_POLICY], train_batch[TRAINS_CRITIC]
+        targets = train_batch[VALUE_TARGETS]
+        critic_loss = _mean((model.value_function() - targets) ** 2, is_valued)
+        if self._objective.is_critic_relative:
+            critic_loss = tf.math.divide_no_nan(critic_loss, _mean(targets**2, is_valued))
+        self._terms = {
+            "policy_loss": -_mean(logps * train_batch[ADVANTAGES], is_own),
+            "vf_loss": critic_loss,
+            OWN_SHARE: tf.reduce_mean(is_own),
+        }
+        return self._terms["policy_loss"] + self._objective.critic_weight * critic_loss
 
     def apply_gradients_fn(self, optimizer: Any, grads: list[tuple[Any, Any]]) -> None:
-        # The model has a value head, which gets no gradient.
         gradients, variables = zip(*((g, v) for g, v in grads if g is not None), strict=True)
         if self.config["grad_clip"] is not None:
             gradients, _ = tf.clip_by_global_norm(gradients, self.config["grad_clip"])
         optimizer.apply_gradients(zip(gradients, variables, strict=True))
 
     def stats_fn(self, train_batch: SampleBatch) -> dict[str, Any]:
-        return {"policy_loss": self._policy_loss}
+        return self._terms
+
+
+def _mean(values: Any, weights: Any) -> Any:
+    return tf.math.divide_no_nan(tf.reduce_sum(values * weights), tf.reduce_sum(weights))

@@ -155,7 +155,12 @@ def _precise(steps: Steps) -> Iterator[Result]:
 
 def _scales(steps: Steps) -> Iterator[Result]:
     candidates = [
-        (label, values, "", "Scale it to about -1 to 1, or train with --normalize.")
+        (
+            label,
+            values,
+            "",
+            "Scale it to about -1 to 1, unless you train with normalize, which is the default.",
+        )
         for label, leaf, values in zip(
             steps.columns.labels, steps.columns.leaves, steps.observations.T, strict=True
         )

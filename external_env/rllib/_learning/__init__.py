@@ -1,0 +1,1 @@
+"""What our algorithms do differently from RLlib's, written once for both API stacks."""

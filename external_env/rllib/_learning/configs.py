@@ -1,0 +1,76 @@
+"""The settings that our algorithms add to RLlib's."""
+
+from typing import Any
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+from external_env.errors import ConfigurationError
+
+# RLlib gives this value to a setting that it works out by itself.
+_NOT_SET = -1
+
+
+class ScalingConfig(AlgorithmConfig):
+    """Adds ``normalize`` and ``scale_rewards`` to ``training(...)``.
+
+    Both are off here, because a checkpoint that predates them gets these values.
+    """
+
+    own_settings: tuple[str, ...] = ("normalize", "scale_rewards")
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class=algo_class)
+        self.normalize = self.scale_rewards = False
+
+    def training(self, **settings: Any) -> Any:
+        for name in settings.keys() & self.own_settings:
+            setattr(self, name, settings.pop(name))
+        return super().training(**settings)
+
+    def validate(self) -> None:
+        if self.normalize and self.framework_str != "torch":
+            self.observation_filter = "MeanStdFilter"  # Our own scales are layers in torch.
+        super().validate()
+
+    @property
+    def _model_config_auto_includes(self) -> dict[str, Any]:
+        return super()._model_config_auto_includes | {
+            "normalize": self.normalize,
+            "scale_rewards": self.scale_rewards,
+            # RLlib's learner reads this one without its default.
+            "max_seq_len": DefaultModelConfig.max_seq_len,
+        }
+
+
+class ActorCriticConfig(ScalingConfig):
+    """What PG, PPO, APPO and IMPALA share."""
+
+    own_settings = (*ScalingConfig.own_settings, "lambda_", "vf_loss_coeff", "max_logged_steps")
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class)
+        self.lambda_ = 1.0
+        self.max_logged_steps: int | None = 10_000
+
+    def validate(self) -> None:
+        # The old stack's optimizer for several GPUs leaves out the rows after the last whole batch.
+        if self.simple_optimizer == _NOT_SET and self.num_gpus <= 1:
+            self.simple_optimizer = True
+        super().validate()
+
+
+class VTraceConfig(ActorCriticConfig):
+    """What APPO and IMPALA share."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class)
+        self.normalize = self.scale_rewards = True
+
+    def validate(self) -> None:
+        super().validate()
+        is_new = self.enable_rl_module_and_learner
+        if is_new and self.num_epochs > 1 and self.shuffle_batch_per_epoch:
+            raise ConfigurationError(
+                "V-trace needs the steps in their order. Set shuffle_batch_per_epoch to False."
+            )

@@ -1,0 +1,69 @@
+"""RLlib's APPO and IMPALA, with a V-trace that bootstraps and that keeps episodes apart."""
+
+from typing import Any
+
+from ray.rllib.algorithms import appo, impala
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from external_env.rllib._learning.configs import VTraceConfig
+from external_env.rllib._learning.on_policy import NeedsOwnActions
+from external_env.rllib.learners import APPOLearner, IMPALALearner
+from external_env.rllib.modules import APPORLModule, PPORLModule
+
+
+class IMPALAConfig(VTraceConfig, impala.IMPALAConfig):
+    """RLlib's settings and ``lambda_``, with ``normalize`` and ``scale_rewards`` on."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or IMPALA)
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(PPORLModule)
+
+    def get_default_learner_class(self) -> type:
+        return IMPALALearner
+
+
+class APPOConfig(VTraceConfig, appo.APPOConfig):
+    """RLlib's settings, with ``normalize`` and ``scale_rewards`` on."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or APPO)
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(APPORLModule)
+
+    def get_default_learner_class(self) -> type:
+        return APPOLearner
+
+
+class IMPALA(NeedsOwnActions, impala.IMPALA):
+    """Learns while its runners go on sampling, and corrects for their older weights."""
+
+    @classmethod
+    def get_default_config(cls) -> IMPALAConfig:
+        return IMPALAConfig()
+
+    @classmethod
+    def get_default_policy_class(cls, config: Any) -> Any:
+        if config["framework"] != "torch":
+            return super().get_default_policy_class(config)
+        from external_env.rllib._old_stack.policies import IMPALAPolicy
+
+        return IMPALAPolicy
+
+
+class APPO(NeedsOwnActions, appo.APPO):
+    """IMPALA with PPO's clipped update."""
+
+    @classmethod
+    def get_default_config(cls) -> APPOConfig:
+        return APPOConfig()
+
+    @classmethod
+    def get_default_policy_class(cls, config: Any) -> Any:
+        if config["framework"] != "torch":
+            return super().get_default_policy_class(config)
+        from external_env.rllib._old_stack.policies import APPOPolicy
+
+        return APPOPolicy

@@ -1,0 +1,157 @@
+"""What our algorithms mend in RLlib's, beside the answers that they learn."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import tree
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.sac import SACConfig
+
+from external_env import ConfigurationError, ExternalEnvWarning, rllib
+from external_env._core.batching import BatchSize, Unit
+from external_env.rllib import ExternalEnvRunner, recipe
+from external_env.rllib._learning.training_step import sample_batches
+from external_env.rllib.recipes import flatten_unless_box
+from mock_envs import MockEnv
+from serving_adapters import MultiServing, SimpleOffPolicyServing
+from tests.helpers import creator
+from tests.rllib.test_scales import Meter, small
+
+pytestmark = pytest.mark.slow
+
+METER = {"reward": 1000, "reading": 1000, "is_continuous": True}
+
+
+def learned(algo):
+    """Returns all that an algorithm has learned or scheduled."""
+    if algo.config.enable_rl_module_and_learner:
+        learner = algo.learner_group._learner
+        names = "curr_log_alpha", "curr_kl_coeffs_per_module"
+        others = [
+            getattr(learner, n)["default_policy"].item() for n in names if hasattr(learner, n)
+        ]
+        rates = [each.param_groups[0]["lr"] for each in learner._named_optimizers.values()]
+        return learner.module.get_state(), others, rates
+    policy = algo.get_policy()
+    models = policy.model, *getattr(policy, "target_models", {}).values()
+    weights = tree.map_structure(np.array, [model.state_dict() for model in models])
+    rates = [each.param_groups[0]["lr"] for each in policy._optimizers]
+    return weights, getattr(policy, "kl_coeff", None), rates
+
+
+@pytest.mark.parametrize("algo_name", ["ppo", "sac"])
+def test_a_restore_brings_back_all_that_was_learned(build_algo, api_stack, algo_name, tmp_path):
+    config = small(algo_name, api_stack, max_steps=1000).environment(Meter, env_config=METER)
+    algo = build_algo(config.training(use_kl_loss=True) if algo_name == "ppo" else config)
+    fresh = learned(algo)
+    algo.train()
+    algo.train()
+    algo.save(str(tmp_path))
+    restored = Algorithm.from_checkpoint(str(tmp_path))
+    try:
+        np.testing.assert_equal(learned(restored), learned(algo))
+        assert learned(algo)[1:] != fresh[1:] or (algo_name, api_stack) == ("sac", "old")
+        if algo_name == "sac":  # Its buffer is empty, and a few steps would be overfitted.
+            restored.training_step()
+            np.testing.assert_equal(learned(restored), learned(algo))
+    finally:
+        restored.stop()
+
+
+@pytest.mark.parametrize("algo_name", ["pg", "ppo", "impala"])
+@pytest.mark.extended("old-pg", "new-pg", "old-impala")
+def test_an_algorithm_that_never_gets_to_act_names_one_that_can_learn(
+    build_algo, api_stack, algo_name
+):
+    config = recipe(algo_name, stack=api_stack).training(max_logged_steps=1500)
+    algo = build_algo(config.environment(creator(lambda: SimpleOffPolicyServing(MockEnv(50), 1))))
+    with pytest.raises(ConfigurationError, match=r"came from log_action.*Use dqn .* or sac"):
+        [algo.train() for _ in range(6)]
+
+
+@pytest.mark.parametrize("stock", [PPOConfig, APPOConfig, IMPALAConfig, SACConfig])
+def test_a_stock_config_is_told_of_our_class(build_algo, stock):
+    def build(kind):
+        config = kind().environment(Meter, env_config=METER).learners(num_learners=0)
+        build_algo(config.env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=0))
+
+    with pytest.warns(ExternalEnvWarning, match=rf"Use external_env\.rllib\.{stock.__name__},"):
+        build(stock)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ExternalEnvWarning)
+        build(getattr(rllib, stock.__name__))
+
+
+def test_an_error_on_the_learners_thread_reaches_the_trainer(build_algo):
+    algo = build_algo(recipe("impala").environment(Meter, env_config=METER))
+    algo.learner_group._learner.compute_losses = lambda **_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        algo.train()
+
+
+def test_the_old_stack_trains_on_every_step_of_uneven_workers(build_algo):
+    config = small("ppo", "old").environment(Meter, env_config=METER)
+    algo = build_algo(config.env_runners(num_env_runners=2, rollout_fragment_length=32))
+    sizes = {1: 70, 2: 25}
+
+    def make_uneven(worker):
+        size = BatchSize(sizes[worker.worker_index], Unit.STEPS)
+        worker._sampling.default_size = lambda: size
+
+    algo.env_runner_group.foreach_env_runner(make_uneven, local_env_runner=False)
+    assert algo.train()["num_env_steps_trained"] == 95
+    assert sorted(batch.count for batch in sample_batches(algo)) == [25, 70]
+
+
+OPTIONS = {
+    "memory": {"use_lstm": True, "lstm_cell_size": 4},
+    "layers": {"fcnet_use_layernorm": True, "head_fcnet_hiddens": [4], "fcnet_activation": "swish"},
+    "heads": {"free_log_std": True, "vf_share_layers": True, "fcnet_kernel_initializer": "eye_"},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("algo_name", ["ppo", "pg", "dqn", "appo", "sac"])
+@pytest.mark.extended(*(f"{a}-{o}" for a in ("pg", "appo", "sac") for o in ("layers", "heads")))
+def test_the_default_models_options_train_or_are_refused(build_algo, algo_name, options):
+    config = recipe("appo") if algo_name == "appo" else small(algo_name, "new")
+    config.environment(Meter, env_config=METER | {"is_continuous": algo_name != "dqn"})
+    config.rl_module(model_config=config._model_config | OPTIONS[options])
+    if (algo_name, options) == ("sac", "memory"):
+        with pytest.raises(ConfigurationError, match="SAC has no recurrent network\\. Use PPO"):
+            build_algo(config)
+        return
+    algo = build_algo(config)
+    algo.train()
+    assert algo.learner_group.get_weights()["default_policy"]["observation_scale.count"] > 0
+
+
+def test_a_connector_factory_may_be_told_nothing_as_on_ray_2_46():
+    assert flatten_unless_box(None) == []
+
+
+class PaysItsAction(MockEnv):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(action), *rest
+
+
+def test_weights_that_are_written_into_the_module_make_open_episodes_stale():
+    runner = ExternalEnvRunner(
+        config=recipe("ppo").env_runners(explore=False),
+        env_creator=lambda _: MultiServing(lambda: PaysItsAction(6), seed=0),
+    )
+    try:
+        for action in 0, 1:
+            with torch.no_grad():
+                runner.module.pi.net.mlp[-1].bias.copy_(50 * (torch.arange(2) == action))
+            assert [each.get_return() for each in runner.sample(num_episodes=10)] == [
+                6 * action
+            ] * 10
+    finally:
+        runner.stop()

@@ -37,7 +37,7 @@ def import_logs(
     ] = None,
     time: Annotated[
         str | None,
-        option(_COLUMNS, "Dates or numbers, by which the rows are sorted.", metavar="COLUMN"),
+        option(_COLUMNS, "Dates or numbers, by which the rows are sorted.", metavar="COLUMNS"),
     ] = None,
     prob: Annotated[
         str | None,
@@ -83,6 +83,18 @@ def import_logs(
     encoding: Annotated[
         str, option(_READING, "The text's encoding.", metavar="NAME")
     ] = "utf-8-sig",
+    max_gap: Annotated[
+        float | None,
+        option(_READING, "Cut an episode at a longer gap in --time.", metavar="SECONDS"),
+    ] = None,
+    across_files: Annotated[
+        str | None,
+        option(_READING, "Whether episodes go on from file to file.", metavar="join|separate"),
+    ] = None,
+    ends_are_terminal: Annotated[
+        bool,
+        typer.Option("--ends-are-terminal", help="Take each episode's last row as terminated."),
+    ] = False,
 ) -> None:
     """Turn existing logs into a recording, to train on or to estimate from.
 
@@ -98,15 +110,29 @@ def import_logs(
         files, out, obs=obs, action=action, reward=reward, episode=episode, time=time, prob=prob,
         terminated=terminated, truncated=truncated, next_obs=next_obs, labels=labels,
         spaces=described.as_declared() if described else None, episode_steps=episode_steps,
-        decimal=decimal, time_format=time_format, encoding=encoding,
+        decimal=decimal, time_format=time_format, encoding=encoding, max_gap=max_gap,
+        across_files=across_files, ends_are_terminal=ends_are_terminal,
     )  # fmt: skip
-    episodes = "1 episode" if imported.episodes == 1 else f"{imported.episodes:,} episodes"
-    print(f"Wrote {imported.steps:,} steps in {episodes} to {out}.")
+    names = ", ".join(map(str, imported.files[:10])) + ", ..." * (len(imported.files) > 10)
+    print(
+        f"Read {_count(imported.rows, 'row')} from {_count(len(imported.files), 'file')}: {names}"
+    )
+    for file, reason in imported.files_left_out.items():
+        print(f"Left out {file}: {reason}.")
+    for reason, rows in imported.rows_left_out.items():
+        print(f"Left out {_count(rows, 'row')}: {reason}.")
+    print(
+        f"Wrote {_count(imported.steps, 'step')} in {_count(imported.episodes, 'episode')} to {out}."
+    )
     print(f"Observation space: {imported.observation_space}")
     print(f"Action space: {imported.action_space}")
     for column, words in imported.labels.items():
         print(f"{column}: {', '.join(f'{i} is {word}' for i, word in enumerate(words))}")
     if described is None:
         print("The spaces are inferred from the log. Pass --spaces if your env has others.")
-    if described is None and obs is None and imported.action_space.dtype.kind == "f":
-        print("RLlib logs actions on a scale of -1 to 1. With --spaces, they get the env's scale.")
+    for note in imported.notes:
+        print(note)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

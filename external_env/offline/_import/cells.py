@@ -1,26 +1,29 @@
-"""Makes numbers, flags and times of cells. A bad cell is reported, and never becomes a number."""
+"""Makes numbers, words and flags of cells. A bad cell is reported, and never becomes a number."""
 
-import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import functools
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pandas.tseries.api import guess_datetime_format
 
 from external_env.errors import ConfigurationError
+from external_env.offline._import.files import place
 
-_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_ANY_NUMBER = r"^[-+]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?$"
-_MISSING = r"(?i)^(#.*|n/?a|nan|null|-*|\?+|err(or)?(:.*)?|[-+]?inf(inity)?)$"
-_TRUE, _FALSE = (
-    ("1", "1.0", "1,0", "true", "yes", "y", "t"),
-    ("0", "0.0", "0,0", "false", "no", "n", "f", ""),
-)
+_FLAGS = dict.fromkeys(["1", "TRUE", "YES", "Y", "T"], 1)
+_FLAGS |= dict.fromkeys(["0", "FALSE", "NO", "N", "F", ""], 0)
+
+
+def key(word: str) -> str:
+    """Returns one spelling for names that differ in letter case or spaces, and for 1 and 1.0."""
+    word = " ".join(unicodedata.normalize("NFKC", word).casefold().upper().split())
+    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", word)
 
 
 @dataclass(frozen=True)
@@ -32,167 +35,121 @@ class Cells:
     lines: np.ndarray
     values: Any
 
-    @property
-    def is_text(self) -> bool:
-        return pa.types.is_string(self.values.type) or pa.types.is_large_string(self.values.type)
+    @classmethod
+    def of(cls, file: Path, name: str, lines: np.ndarray, values: Any) -> "Cells":
+        values = getattr(values, "storage", values)
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        if "string" in str(values.type) and not pa.types.is_nested(values.type):
+            values = pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("")
+        return cls(file, name, lines, values)
 
     @property
+    def is_text(self) -> bool:
+        return bool(pa.types.is_string(self.values.type))
+
+    @functools.cached_property
     def text(self) -> Any:
-        return pc.fill_null(self.values.cast(pa.string()), "")
+        try:
+            return self.values.cast(pa.string()).fill_null("")
+        except pa.ArrowException:
+            self.refuse(0, "a single value")
+
+    @functools.cached_property
+    def is_empty(self) -> np.ndarray:
+        values = self.values
+        return np.asarray(
+            pc.equal(values, "") if self.is_text else values.is_null(nan_is_null=True)
+        )
 
     def matches(self, pattern: str) -> np.ndarray:
         return np.asarray(pc.match_substring_regex(self.text, pattern))
-
-    def with_ascii_digits(self) -> "Cells":
-        """Reads a typeset minus sign, and the no-break spaces that group thousands."""
-        if not self.is_text or pc.all(pc.string_is_ascii(self.values)).as_py():
-            return self
-        signed = pc.replace_substring(self.values, "\N{MINUS SIGN}", "-")
-        grouping = "(\\d)[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
-        return replace(self, values=pc.replace_substring_regex(signed, grouping, r"\1"))
-
-    def is_empty(self) -> np.ndarray:
-        return (
-            self.matches("^$")
-            if self.is_text
-            else np.asarray(pc.is_null(self.values, nan_is_null=True))
-        )
 
     def require(self, is_right: np.ndarray, wanted: str) -> None:
         if not is_right.all():
             self.refuse(int(is_right.argmin()), wanted)
 
     def refuse(self, row: int, wanted: str) -> NoReturn:
+        raise ConfigurationError(f"{self.describe(row)}, but it must be {wanted}.")
+
+    def describe(self, row: int) -> str:
         value = self.values[row].as_py()
         found = "is empty" if value in ("", None) else f"holds {str(value)[:60]!r}"
-        raise ConfigurationError(
-            f"{self.file}, line {self.lines[row]}, column {self.name!r}: the cell {found}, but "
-            f"it must be {wanted}."
-        )
+        return f"{place(self.file, self.lines[row])}, column {self.name!r}: the cell {found}"
 
-    def are_numbers(self) -> np.ndarray:
-        if not self.is_text:
-            return np.full(len(self.lines), not pa.types.is_dictionary(self.values.type))
-        return self.matches(_ANY_NUMBER)
+    def with_decimal_mark(self, mark: str) -> np.ndarray:
+        """Returns the numbers that the text spells, and NaN for a cell that spells none."""
+        text, pattern = self.text, rf"^[-+]?(\d+\{mark}?\d*|\{mark}\d+)([eE][-+]?\d+)?$"
+        if not self.matches(pattern).all():
+            group = f"[{'.,'.replace(mark, '')} '\u2019\u00a0\u202f]"
+            text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+            is_grouped = rf"^[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+(\{mark}\d*)?$"
+            ungrouped = pc.replace_substring_regex(text, group, "")
+            text = pc.if_else(pc.match_substring_regex(text, is_grouped), ungrouped, text)
+            text = pc.if_else(pc.match_substring_regex(text, pattern), text, None)
+        text = text if mark == "." else pc.replace_substring(text, ",", ".")
+        return np.asarray(text.cast(pa.float64()))
 
-    def numbers(self, decimal: str, may_be_empty: Any = False) -> np.ndarray:
-        """Returns a row for each cell, and NaN for one that is allowed to be empty."""
-        values, is_skipped = self.values, may_be_empty & self.is_empty()
-        if self.is_text:
-            other = "," if decimal == "." else "."
-            ungrouped = pc.replace_substring(values, other, "")
-            values = pc.if_else(
-                self.matches(_grouped(other, rf"(\{decimal}\d*)?")), ungrouped, values
-            )
-            is_mixed = np.asarray(pc.match_substring(pc.fill_null(values, ""), other))
-            values = pc.replace_substring(values, decimal, ".")
-            is_number = (
-                np.asarray(pc.match_substring_regex(pc.fill_null(values, ""), _NUMBER)) & ~is_mixed
-            )
-            self.require(is_number | is_skipped, "a number")
-            values = pc.if_else(is_number, values, None)
-        while pa.types.is_nested(values.type) and not pa.types.is_struct(values.type):
-            sizes = np.asarray(pc.list_value_length(self.values))
-            self.require(sizes == sizes[0], f"a list of {sizes[0]} numbers")
+    def numbers(self, mark: str, may_be_empty: Any = False) -> np.ndarray:
+        """Returns a row for each cell, with NaN for one that is allowed to be empty."""
+        values = pa.array(self.with_decimal_mark(mark)) if self.is_text else self.values
+        while "list" in str(values.type).partition("<")[0]:
+            sizes = np.asarray(pc.list_value_length(values)).reshape(len(self.lines), -1)
+            self.require((sizes == sizes[0, 0]).all(axis=1), "a list as long as the first one")
             values = values.flatten()
         try:
-            numbers = (
-                values.cast(pa.float64(), safe=False)
-                .to_numpy(zero_copy_only=False)
-                .reshape(len(self.lines), -1)
-            )
+            numbers = np.asarray(values.cast(pa.float64(), safe=False)).reshape(len(self.lines), -1)
         except (pa.ArrowException, ValueError):
             self.refuse(0, "a number, or a list of numbers")
-        self.require((np.abs(numbers) < 3e38).all(axis=1) | is_skipped, "a finite number")
-        return np.asarray(numbers)
+        is_finite = (np.abs(numbers) < 3e38).all(axis=1)
+        self.require(is_finite | (may_be_empty & self.is_empty), "a finite number")
+        return numbers
 
-    def labels(self, may_be_empty: Any) -> Any:
-        self.require(~self.matches(_MISSING) | (may_be_empty & self.is_empty()), "an action")
-        return pc.utf8_upper(self.text)
+    def look_up(self, find: Callable[[Any], Any], text: Any = None) -> np.ndarray:
+        """Returns a number or NaN for each cell. ``find`` gets each distinct text only once."""
+        encoded = (self.text if text is None else text).dictionary_encode()
+        return np.asarray(find(encoded.dictionary.to_pylist()), float)[encoded.indices]
+
+    def numbered(self, words: Mapping[str, int]) -> np.ndarray:
+        return self.look_up(lambda texts: [words.get(key(each), np.nan) for each in texts])
 
     def flags(self) -> np.ndarray:
-        lower = pc.utf8_lower(self.text)
-        is_true, is_false = (
-            np.asarray(pc.is_in(lower, pa.array(each))) for each in (_TRUE, _FALSE)
-        )
-        self.require(is_true | is_false, "true or false, or 1 or 0")
-        return is_true
-
-    def seconds(self, time_format: str | None) -> np.ndarray:
-        """Returns Unix times, or NaN where a cell has another format. UTC is the default zone."""
-        times = pd.to_datetime(
-            self.values.to_pandas(), format=time_format, errors="coerce", utc=True
-        )
-        return np.asarray((times - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
+        flags = self.numbered(_FLAGS)
+        self.require(np.isfinite(flags) | self.is_empty, "true or false, or 1 or 0")
+        return np.asarray(flags == 1)
 
 
-def _grouped(separator: str, fraction: str = "") -> str:
-    return rf"^[-+]?[1-9]\d{{0,2}}(\{separator}\d{{3}})+{fraction}$"
+class Readings:
+    """The ways to read one column that fit all its cells so far, in all the files."""
 
+    def __init__(self, ways: list[str], wanted: str) -> None:
+        self.ways, self._wanted = ways, wanted
+        self._doubts: dict[tuple[str, str], tuple[str, float, float]] = {}
 
-class DecimalMark:
-    """Finds out from a file's numbers whether it has decimal points or decimal commas."""
+    def see(self, cells: Cells, read: Callable[[str], np.ndarray]) -> None:
+        """``read`` returns the cells' values in one of the ways, and NaN where it fails."""
+        values = {way: read(way) for way in self.ways}
+        failed = {way: np.isnan(own) & ~cells.is_empty for way, own in values.items()}
+        self.ways = [way for way in self.ways if not failed[way].any()]
+        if not self.ways:
+            cells.refuse(max(int(each.argmax()) for each in failed.values()), self._wanted)
+        for one, other in itertools.combinations(self.ways, 2):
+            for row in np.flatnonzero(np.abs(values[one] - values[other]) > 0)[:1]:
+                doubt = cells.describe(row), values[one][row], values[other][row]
+                self._doubts.setdefault((one, other), doubt)
 
-    def __init__(self) -> None:
-        self._sure: set[str] = set()
-        self._unsure: tuple[Cells, int] | None = None
+    def smaller_way(self) -> str | None:
+        """Returns the way that gives the first doubtful cell the smaller value."""
+        for (one, other), (_, first, second) in self._doubts.items():
+            return one if abs(first) < abs(second) else other
+        return None
 
-    def see(self, cells: Cells) -> None:
-        for mark in ".," if cells.is_text else "":
-            is_last = (
-                cells.matches(rf"^[-+]?[\d.,]*\{mark}\d*([eE][-+]?\d+)?$") & cells.are_numbers()
-            )
-            if (is_last & ~cells.matches(_grouped(mark))).any():
-                self._sure.add(mark)
-            elif is_last.any() and mark == ",":
-                self._unsure = self._unsure or (cells, int(is_last.argmax()))
-
-    def decide(self) -> str:
-        if not self._sure and self._unsure is not None:
-            self._unsure[0].refuse(
-                self._unsure[1],
-                "clear whether its comma is a decimal mark. Pass --decimal , or --decimal .",
-            )
-        return "," if self._sure == {","} else "."
-
-
-class TimeFormat:
-    """Finds the one format that all of a column's dates have."""
-
-    def __init__(self, first: Cells) -> None:
-        text = first.text[0].as_py()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            guesses = [guess_datetime_format(text, dayfirst=each) for each in (True, False)]
-        if text[:4].isdigit():
-            guesses = ["ISO8601"] if text[4:5] == "-" else guesses[1:]
-        elif "." in text[:3]:  # Nobody writes the month first with dots.
-            guesses = guesses[:1]
-        self._formats = [each for each in dict.fromkeys([*guesses, *_short_years(text)]) if each]
-        self._first = first
-
-    def see(self, cells: Cells) -> None:
-        read = {each: np.isfinite(cells.seconds(each)) for each in self._formats}
-        if not (fitting := [each for each, is_read in read.items() if is_read.all()]):
-            row = max((int(each.argmin()) for each in read.values()), default=0)
-            cells.refuse(
-                row,
-                "a time in the format of the first row. Pass --time-format, as in '%d/%m/%Y %H:%M'",
-            )
-        self._formats = fitting
-
-    def decide(self) -> str:
-        if len(self._formats) > 1:
-            choices = " or ".join(f"--time-format '{each}'" for each in self._formats)
-            self._first.refuse(0, f"clear whether the day or the month comes first. Pass {choices}")
-        return self._formats[0]
-
-
-def _short_years(text: str) -> Iterable[str]:
-    """Spreadsheets write two-digit years, and times without a date, which pandas does not guess."""
-    date, _, time = text.partition(" ")
-    clock = ":".join(["%H", "%M", "%S"][: (time or date).count(":") + 1])
-    if ":" in date:
-        return [clock] if date.index(":") < 3 else []
-    orders = {".": ["%d.%m.%y"], "/": ["%d/%m/%y", "%m/%d/%y"]}.get(date[-3:-2], [])
-    return [f"{each} {clock}" if time else each for each in orders if not date[:4].isdigit()]
+    def choose(self, option: str, show: Callable[[float], str]) -> str:
+        """Returns a way that is left, or refuses if two of them give different values."""
+        for (one, other), (cell, first, second) in self._doubts.items():
+            if one in self.ways and other in self.ways:
+                raise ConfigurationError(
+                    f"{cell}, which can be read in two ways. Pass {option} '{one}' if it means "
+                    f"{show(first)}, or {option} '{other}' if it means {show(second)}."
+                )
+        return self.ways[0]

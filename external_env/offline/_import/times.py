@@ -1,52 +1,113 @@
-"""What the time column says besides the order of the rows."""
+"""Reads dates and times of day, with one date format for the whole import."""
+
+import functools
+import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-_UNITS_IN_A_SECOND = 1, 1e3, 1e6, 1e9
-# Unix times in the years 1973 and 2286.
-_EARLIEST, _LATEST = 1e8, 1e10
-_SUNDAY = 6
+from external_env.offline._import.cells import Cells, Readings
+
+DAY = 86_400
+_PARTS = (
+    r"(?is)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<date>.*?)[\sT,_]*"
+    r"(?:(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?"
+    r"[\s\x{202f}]*(?P<half>[AP]M)?\s*(?P<zone>Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)?)?$"
+)
+_ORDERS = "Ymd", "dmY", "mdY", "dmy", "mdy", "ymd", "dbY", "dby"
+_FORMATS = [mark.join(f"%{part}" for part in order) for order in _ORDERS for mark in "-/."]
+_FORMATS = [each for each in _FORMATS if not each.startswith("%m.")]
+_FORMATS += [
+    "%d %b %Y",
+    "%d %B %Y",
+    "%b %d, %Y",
+    "%B %d, %Y",
+    "%b %d %Y",
+    "%Y-%m",
+    "%m/%d",
+    "%d/%m",
+]
+_FORMATS += ["%Y%m%d", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%Y%m%dT%H%M%S", "%Y%m%d_%H%M%S", ""]
+_WANTED = "a time that is written like the others. Pass --time-format, as in '%d/%m/%Y %H:%M'"
 
 
-def unix_seconds(times: np.ndarray) -> np.ndarray:
-    """Reads Unix times in any usual unit. Other numbers only order the rows, and become NaN."""
-    scaled = [times / unit for unit in _UNITS_IN_A_SECOND]
-    return np.select([(each > _EARLIEST) & (each < _LATEST) for each in scaled], scaled, np.nan)
+class Times:
+    """Reads a column as Unix times, once it has seen all the cells. UTC is the default zone.
 
-
-class RepeatedHour:
-    """Notices local times that come twice when summer time ends, and so cannot be sorted.
-
-    In such a log, sorting by time mixes up the lines of that night, and no others.
+    Attributes:
+        is_local: Whether the times have no offset from UTC.
+        period: For times without a date or a year, the seconds after which they come again.
     """
 
-    def __init__(self) -> None:
-        self._directions: dict[bool, set[int]] = {True: set(), False: set()}
-        self._first: tuple[int, int] | None = None
+    def __init__(self, first: Cells, time_format: str | None) -> None:
+        formats, text = [time_format] if time_format else _FORMATS, first.text[0].as_py()
+        if not time_format and re.match(r"\d\d/\d\d  \d", text):  # As EnergyPlus writes it.
+            formats = ["%m/%d"]
+        if not time_format and text.isdigit():  # Fields without separators have a fixed width.
+            formats = [each for each in formats if len(each) + 2 == len(text)]
+        self._has_own_clock = bool(re.search(r"%[HIXTRc]|^[^%]+$", time_format or ""))
+        self._readings, self._format = Readings(formats, _WANTED), ""
+        self._year, self._year_jumps, self.period = 1900, 0, 0
+        self.is_local = not self._split(first)[2][0] and "%z" not in (time_format or "")
 
-    def see(
-        self, seconds: np.ndarray, files: np.ndarray, lines: np.ndarray, next_lines: np.ndarray
-    ) -> None:
-        """Takes sorted rows, each with the line of the row that follows it in its episode."""
-        is_that_night, directions = _may_repeat(seconds), np.sign(next_lines - lines)
-        for key, seen in self._directions.items():
-            seen.update(np.unique(directions[is_that_night == key]).tolist())
-        if self._first is None and is_that_night.any():
-            row = is_that_night.argmax()
-            self._first = files[row], lines[row]
+    def see(self, cells: Cells) -> None:
+        dates, clock, has_zone = self._split(cells)
+        cells.require(~cells.is_empty & np.isfinite(clock), "a time")
+        is_alike = self._has_own_clock | (has_zone != self.is_local)
+        cells.require(is_alike, "like the first time in having an offset from UTC, or none")
+        if pc.any(pc.is_in(dates, pa.array(["02/29", "2/29", "29/02", "29/2"]))).as_py():
+            self._year = 1904
+        self._readings.see(
+            cells, lambda way: cells.look_up(functools.partial(self._parse, way), dates)
+        )
+        for way in filter(lambda way: way.startswith("%y"), self._readings.ways):
+            days = np.abs(np.diff(cells.look_up(functools.partial(self._parse, way), dates))) / DAY
+            self._year_jumps += 2 * int((days > 300).sum()) - int((days > 0).sum())
 
-    @property
-    def place(self) -> tuple[int, int] | None:
-        """The file's number and the line at which that night starts, if an hour is repeated."""
-        is_mixed = {key: len(seen) > 1 for key, seen in self._directions.items()}
-        return self._first if is_mixed[True] and not is_mixed[False] else None
+    def decide(self) -> None:
+        # 13/03/26 has its year last if, with the year first, the dates would be a year apart.
+        if self._year_jumps > 0 and len(ways := self._readings.ways) > 1:
+            self._readings.ways = [way for way in ways if not way.startswith("%y")]
+        self._format = self._readings.choose(
+            "--time-format", lambda seconds: f"{pd.Timestamp(seconds, unit='s'):%d %B %Y}"
+        )
+        if not re.search(r"%[yYcxD]|^[^%]+$", self._format):
+            self.period = 365 * DAY if re.search("%[dj]", self._format) else DAY
+
+    def seconds(self, cells: Cells) -> np.ndarray:
+        dates, clock, _ = self._split(cells)
+        return np.asarray(
+            cells.look_up(functools.partial(self._parse, self._format), dates) + clock
+        )
+
+    def _parse(self, way: str, texts: list[str]) -> Any:
+        if not re.search(r"%[yYcxD]|^[^%]+$", way):
+            way, texts = f"%Y {way}", [f"{self._year} {each}" for each in texts]
+        try:
+            times = pd.to_datetime(texts, format=way, errors="coerce", utc=True)
+        except (ValueError, re.error):
+            return np.full(len(texts), np.nan)
+        return (times - pd.Timestamp(0, tz="UTC")).total_seconds()
+
+    def _split(self, cells: Cells) -> tuple[Any, np.ndarray, np.ndarray]:
+        """Returns the dates' text, the seconds since midnight in UTC, and which have an offset."""
+        if self._has_own_clock:
+            return cells.text, np.zeros(len(cells.lines)), np.zeros(len(cells.lines), bool)
+        parts = pc.extract_regex(cells.text, _PARTS).field
+
+        def number(name: str, read: Any = lambda text: float(text.replace(",", ".") or 0)) -> Any:
+            return cells.look_up(lambda texts: list(map(read, texts)), parts(name))
+
+        hour, half = number("hour"), number("half", lambda t: {"AM": 0, "PM": 12}.get(t.upper()))
+        hour = np.where(np.isnan(half), hour, np.where(hour > 12, np.nan, hour % 12 + half))
+        minutes = 60 * hour + number("minute") - number("zone", _minutes_from_utc)
+        return parts("date"), 60 * minutes + number("second"), number("zone", len) > 0
 
 
-def _may_repeat(seconds: np.ndarray) -> np.ndarray:
-    """Clocks go back early on October's last Sunday, or on the first of November or April."""
-    times = pd.to_datetime(seconds, unit="s")
-    is_date = ((times.month == 10) & (times.day >= 25)) | (
-        times.month.isin([4, 11]) & (times.day <= 7)
-    )
-    return np.asarray(is_date & (times.dayofweek == _SUNDAY) & (times.hour < 4))
+def _minutes_from_utc(zone: str) -> int:
+    if zone[:1] not in ("+", "-"):
+        return 0
+    return int(f"{zone[0]}1") * (60 * int(zone[1:3]) + int(zone[3:].lstrip(":") or 0))

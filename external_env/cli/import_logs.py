@@ -1,7 +1,7 @@
 """``external-env import``: existing logs as a recording."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,91 +9,43 @@ from external_env._core import space_format
 from external_env.cli._options import option
 from external_env.errors import ConfigurationError
 
-_COLUMNS, _READING = "Columns, with commas between their names", "How to read the file"
+
+def _columns(text: str, metavar: str = "COLUMNS") -> Any:
+    return option("Columns, with commas between their names", text, metavar=metavar)
+
+
+def _how(text: str, metavar: str) -> Any:
+    return option("How to read the log", text, metavar=metavar)
+
+
+_Text = str | None
 
 
 def import_logs(
     files: Annotated[
         list[Path],
-        typer.Argument(
-            help="CSV or Parquet tables, logs of RLlib's, or folders of them.", metavar="FILE"
-        ),
+        typer.Argument(help="CSV or Parquet tables, logs of RLlib's, or folders.", metavar="FILE"),
     ],
     out: Annotated[Path, typer.Option(help="The folder for the recording.", metavar="DIR")],
-    obs: Annotated[
-        str | None, option(_COLUMNS, "What was observed before the action.", metavar="COLUMNS")
-    ] = None,
-    action: Annotated[
-        str | None, option(_COLUMNS, "The action, as numbers or words.", metavar="COLUMNS")
-    ] = None,
-    reward: Annotated[
-        str | None, option(_COLUMNS, "That action's reward.", metavar="COLUMN")
-    ] = None,
-    episode: Annotated[
-        str | None,
-        option(
-            _COLUMNS, "The episode's name. By default, each file is one episode.", metavar="COLUMNS"
-        ),
-    ] = None,
-    time: Annotated[
-        str | None,
-        option(_COLUMNS, "Dates or numbers, by which the rows are sorted.", metavar="COLUMNS"),
-    ] = None,
-    prob: Annotated[
-        str | None,
-        option(_COLUMNS, "The probability with which the action was chosen.", metavar="COLUMN"),
-    ] = None,
-    terminated: Annotated[
-        str | None, option(_COLUMNS, "True where an episode came to its own end.", metavar="COLUMN")
-    ] = None,
-    truncated: Annotated[
-        str | None, option(_COLUMNS, "True where an episode was cut off.", metavar="COLUMN")
-    ] = None,
-    next_obs: Annotated[
-        str | None,
-        option(
-            _COLUMNS,
-            "What was observed after the action. By default, it is the next row's.",
-            metavar="COLUMNS",
-        ),
-    ] = None,
-    spaces: Annotated[
-        Path | None,
-        typer.Option(help="A JSON file with the spaces.", show_default="inferred", metavar="FILE"),
-    ] = None,
-    labels: Annotated[
-        str | None,
-        typer.Option(
-            help="The action's words in order, as in OFF,LOW,HIGH.",
-            show_default="sorted",
-            metavar="WORDS",
-        ),
-    ] = None,
-    episode_steps: Annotated[
-        int | None,
-        typer.Option(help="Cut longer episodes after so many steps.", min=1, metavar="N"),
-    ] = None,
-    decimal: Annotated[
-        str | None,
-        option(_READING, "The decimal mark, if the numbers leave that open.", metavar="MARK"),
-    ] = None,
-    time_format: Annotated[
-        str | None, option(_READING, "The dates' format, as in '%d/%m/%Y %H:%M'.", metavar="FORMAT")
-    ] = None,
-    encoding: Annotated[
-        str, option(_READING, "The text's encoding.", metavar="NAME")
-    ] = "utf-8-sig",
-    max_gap: Annotated[
-        float | None,
-        option(_READING, "Cut an episode at a longer gap in --time.", metavar="SECONDS"),
-    ] = None,
-    across_files: Annotated[
-        str | None,
-        option(_READING, "Whether episodes go on from file to file.", metavar="join|separate"),
-    ] = None,
+    obs: Annotated[_Text, _columns("What was observed before the action.")] = None,
+    action: Annotated[_Text, _columns("The action, as numbers or words.")] = None,
+    reward: Annotated[_Text, _columns("That action's reward.", "COLUMN")] = None,
+    episode: Annotated[_Text, _columns("The episode's name. By default, each file is one.")] = None,
+    time: Annotated[_Text, _columns("Dates or numbers, by which the rows are sorted.")] = None,
+    prob: Annotated[_Text, _columns("The chosen action's probability.", "COLUMN")] = None,
+    terminated: Annotated[_Text, _columns("True where an episode terminated.", "COLUMN")] = None,
+    truncated: Annotated[_Text, _columns("True where an episode was cut off.", "COLUMN")] = None,
+    next_obs: Annotated[_Text, _columns("The next observation, if the row holds it too.")] = None,
+    spaces: Annotated[Path | None, _how("A JSON file with your env's spaces.", "FILE")] = None,
+    labels: Annotated[_Text, _how("The action's words in order, as in OFF,HIGH.", "WORDS")] = None,
+    episode_steps: Annotated[int | None, _how("Cut episodes after so many steps.", "N")] = None,
+    decimal: Annotated[_Text, _how("The decimal mark, where it is unclear.", "MARK")] = None,
+    time_format: Annotated[_Text, _how("The dates' format, as in '%d/%m/%Y'.", "FORMAT")] = None,
+    encoding: Annotated[str, _how("The text's encoding.", "NAME")] = "utf-8-sig",
+    max_gap: Annotated[float | None, _how("Cut episodes at a longer interval.", "SECONDS")] = None,
+    across_files: Annotated[_Text, _how("Whether episodes span files.", "join|separate")] = None,
     ends_are_terminal: Annotated[
-        bool,
-        typer.Option("--ends-are-terminal", help="Take each episode's last row as terminated."),
+        bool, typer.Option("--ends-are-terminal", help="Take each episode's end as terminated.")
     ] = False,
 ) -> None:
     """Turn existing logs into a recording, to train on or to estimate from.
@@ -121,9 +73,8 @@ def import_logs(
         print(f"Left out {file}: {reason}.")
     for reason, rows in imported.rows_left_out.items():
         print(f"Left out {_count(rows, 'row')}: {reason}.")
-    print(
-        f"Wrote {_count(imported.steps, 'step')} in {_count(imported.episodes, 'episode')} to {out}."
-    )
+    steps, episodes = _count(imported.steps, "step"), _count(imported.episodes, "episode")
+    print(f"Wrote {steps} in {episodes} to {out}.")
     print(f"Observation space: {imported.observation_space}")
     print(f"Action space: {imported.action_space}")
     for column, words in imported.labels.items():

@@ -1,5 +1,6 @@
 """The public call that imports logs."""
 
+import csv
 import os
 import shutil
 import tempfile
@@ -14,14 +15,14 @@ from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._recording.reader import files_in
 from external_env.errors import ConfigurationError
 from external_env.offline._import.files import find
-from external_env.offline._import.options import Options, listed
+from external_env.offline._import.options import Options
 
 Names = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
 class Imported:
-    """What ``import_logs`` has read and written. The steps and the rows left out add up to the rows."""
+    """What ``import_logs`` has read and written. Each row became a step, or was left out."""
 
     steps: int
     episodes: int
@@ -100,59 +101,59 @@ def import_logs(
     Example:
         >>> import_logs("log.csv", "steps", obs="inside,outside", action="mode", reward="comfort")
     """
-    columns = obs, action, reward, episode, time, prob, terminated, truncated, next_obs, labels
-    settings = episode_steps, decimal, time_format, max_gap, across_files, ends_are_terminal
-    options, out = Options(*map(listed, columns), *settings), Path(out)
+    import duckdb
+
+    given = {"obs": obs, "action": action, "reward": reward, "episode": episode, "time": time}
+    given |= {"prob": prob, "terminated": terminated, "truncated": truncated, "next_obs": next_obs}
+    columns, out = {role: _listed(names) for role, names in given.items()}, Path(out)
+    settings = decimal, time_format, encoding, max_gap, across_files, ends_are_terminal
+    options = Options(columns, _listed(labels), episode_steps, *settings)
     if out.is_file() or files_in(out):
-        raise ConfigurationError(
-            f"{out} is a file, or holds a recording already. Choose another --out."
-        )
-    given = [files] if isinstance(files, str | os.PathLike) else files
-    paths, left_out = find(list(map(Path, given)), are_tables=bool(options.obs))
+        raise ConfigurationError(f"{out} is a file, or holds a recording. Choose another --out.")
     try:
+        paths = list(map(Path, [files] if isinstance(files, str | os.PathLike) else files))
+        paths, left_out = find(paths, are_tables=bool(columns["obs"]))
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".import-", dir=out.absolute().parent) as name:
-            described = Spaces.single(*spaces) if spaces else None
-            imported = _convert(paths, Path(name), options, described, encoding)
+            config: Any = {"threads": 1, "temp_directory": name, "autoinstall_known_extensions": 0}
+            with duckdb.connect(config=config) as database:
+                described = Spaces.single(*spaces) if spaces else None
+                imported = _convert(paths, options, described, database, Path(name))
             out.mkdir(exist_ok=True)
             for file in files_in(Path(name)):
                 shutil.move(file, out / file.name)
-    except OSError as error:
-        raise ConfigurationError(f"Cannot write to {out}: {error.strerror or error}.") from error
+    except (OSError, duckdb.OperationalError) as error:
+        raise ConfigurationError(f"Cannot import to {out}: {error}.") from error
     return replace(imported, files_left_out=left_out)
 
 
+def _listed(names: Names) -> list[str]:
+    listed = next(csv.reader([names], skipinitialspace=True)) if isinstance(names, str) else names
+    return [each.strip() for each in listed or () if each.strip()]
+
+
 def _convert(
-    files: list[Path], folder: Path, options: Options, described: Spaces | None, encoding: str
+    files: list[Path], options: Options, given: Spaces | None, database: Any, folder: Path
 ) -> Imported:
-    import duckdb
+    from external_env.offline._import import columns, order, rllib_logs, spaces, steps, store
 
-    from external_env.offline._import import (
-        columns,
-        order,
-        rllib_logs,
-        spaces,
-        steps,
-        store,
-        tables,
-    )
-
-    layouts = described.layouts[ONLY_AGENT] if described else None
-    options = spaces.ordered_by_keys(options, described) if described else options
-    obs_type = np.result_type(
-        np.float32, *(leaf.dtype for leaf in layouts.observation.leaves) if layouts else ()
-    )
-    with duckdb.connect(config={"threads": 1, "temp_directory": str(folder)}) as database:
-        read = tables.Tables(options.columns, encoding, database, folder)
-        reader = columns.TableReader(files, options, read) if options.obs else None
-        stored = store.Store(reader or rllib_logs.read(files, layouts), folder, obs_type)
-        described = described or spaces.infer(stored, options, reader.counts if reader else [])
-        database.execute("SET memory_limit = '100MB'")  # It sorts on the disk beyond that.
-        options = options if reader else replace(options, across_files="join")
-        ordered = order.Order(database, stored, options, reader.times if reader else None)
-        writer = steps.StepWriter(stored, described, options)
-        writer.write(ordered, folder)
-    rows, words = stored.count + read.left_out.total(), reader.words if reader else {}
-    left_out = dict(read.left_out + writer.left_out)
-    written = writer.steps, writer.episodes, *described.as_declared()
-    return Imported(*written, words, files, {}, rows, left_out, writer.notes)
+    layouts, obs_type = given.layouts[ONLY_AGENT] if given else None, np.dtype(np.float32)
+    if layouts:
+        spaces.order_by_keys(options.columns, layouts)
+        obs_type = np.result_type(obs_type, *(leaf.dtype for leaf in layouts.observation.leaves))
+    reader = columns.TableReader(files, options, database, folder)
+    if options.columns["obs"]:
+        stored = store.Store(reader, folder, obs_type)
+        stored = store.Store(reader, folder, obs_type) if reader.decide() else stored
+    else:
+        stored = store.Store(rllib_logs.read(files, layouts), folder, obs_type)
+        options = replace(options, across_files="join")
+    given = given or spaces.infer(stored, options, reader.counts)
+    database.execute("SET memory_limit = '100MB'")  # Beyond that, it sorts on the disk.
+    writer = steps.StepWriter(stored, given, options)
+    copies = order.sort(database, stored, options, reader.times)
+    writer.left_out["a copy of another row"] = copies
+    notes = writer.write(order.outcomes(database, stored, options), folder)
+    skipped, written = reader.tables.left_out, (writer.steps, writer.episodes, *given.as_declared())
+    rows, left_out = stored.count + skipped.total(), dict(skipped + writer.left_out)
+    return Imported(*written, reader.words, files, {}, rows, left_out, notes)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
+import numpy as np
 from hypothesis import strategies as st
 
 WORDS = ["AUS", "KÜHLEN", "WÄRMEN"]
@@ -115,13 +116,27 @@ forms = st.builds(
 
 
 def true_steps(drawn):
-    return [
-        (row.room, t, row.time.timestamp(), float(row.inside), row.mode, float(row.comfort))
-        + (float(after.inside), row.failed, not row.failed and after is rows[-1] and not after.failed)
-        for rows in drawn
-        for t, (row, after) in enumerate(zip(rows, [*rows[1:], rows[-1]], strict=True))
-        if row is not rows[-1] or row.failed
-    ]  # fmt: skip
+    """Yields the steps that the rows show, as ``as_tuple`` gives those of a recording."""
+    for rows in drawn:
+        count = len(rows) if rows[-1].failed else len(rows) - 1
+        for t, (row, after) in enumerate(zip(rows[:count], [*rows[1:], rows[-1]], strict=False)):
+            obs, new_obs = np.float32(row.inside), np.float32(after.inside)
+            ends = row.failed, t == count - 1 and not row.failed
+            yield (
+                row.room,
+                obs,
+                new_obs,
+                t,
+                row.time.timestamp(),
+                row.mode,
+                float(row.comfort),
+                *ends,
+            )
+
+
+def as_tuple(step):
+    rest = map(step.get, ["t", "time", "actions", "rewards", "terminateds", "truncateds"])
+    return step["eps_id"].partition(":")[2], *step["obs"], *step["new_obs"], *rest
 
 
 def spell(number, form):
@@ -197,7 +212,9 @@ def save(drawn, form, folder):
             cells = own[at] | {"note": "door left open"}
             cells |= {"inside": "#N/A"} if form.damage == "bad cell" else {}
             listed = [cells[each] for each in header]
-            text = line({"extra cell": [*listed, "x"], "lost cell": listed[1:]}.get(form.damage, listed))
+            text = line(
+                {"extra cell": [*listed, "x"], "lost cell": listed[1:]}.get(form.damage, listed)
+            )
             if form.damage == "open quote":
                 text = text.replace('"door left open"', "door left open").replace("door", '"door')
             lines[at] = text

@@ -5,10 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnasium.spaces import Box
-from ray.rllib.algorithms.ppo import PPOConfig
 
 from external_env import ConfigurationError, ExternalEnvWarning, Policy
-from external_env.offline import Recording, evaluate, import_logs
+from external_env.offline import evaluate, import_logs
 from external_env.offline._import import steps, tables
 from external_env.testing import check_recording
 from external_env.training import train
@@ -39,14 +38,11 @@ def imported(tmp_path, text, **options):
 
 def test_rows_become_steps_of_their_own_episodes(tmp_path):
     table = imported(tmp_path, CLEAN)
-    assert np.vstack(table["obs"]).ravel().tolist() == [19.5, 20.5, 21.25, 1020.5]
-    assert np.vstack(table["new_obs"]).ravel().tolist() == [20.5, 20.5, 1020.5, 1020.5]
-    assert (table["actions"].tolist(), table["t"].tolist()) == ([0, 1, 1, 0], [0, 1, 0, 1])
-    assert (table["truncateds"].tolist(), table["terminateds"].tolist()) == (
-        [0, 1, 0, 0],
-        [0, 0, 0, 1],
-    )
-    assert table["time"][1] == pd.Timestamp("2026-03-13 09:00", tz="UTC").timestamp()
+    assert np.vstack(table["obs"]).ravel().tolist() == [19.5, 21.25, 1020.5]
+    assert np.vstack(table["new_obs"]).ravel().tolist() == [20.5, 1020.5, 1020.5]
+    assert (table["actions"].tolist(), table["t"].tolist()) == ([0, 1, 0], [0, 0, 1])
+    assert (table["truncateds"].tolist(), table["terminateds"].tolist()) == ([1, 0, 0], [0, 0, 1])
+    assert table["time"][2] == pd.Timestamp("2026-03-13 09:00", tz="UTC").timestamp()
 
 
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -64,6 +60,22 @@ VARIANTS = {
     "newest first": HEADER + "".join(reversed(ROWS)),
     "dotted dates": GERMAN.replace("2026-03-01", "01.03.2026").replace("2026-03-13", "13.03.2026"),
     "month first": CLEAN.replace("2026-03-01", "3/1/2026").replace("2026-03-13", "3/13/2026"),
+    "month names": CLEAN.replace("2026-03-01", "1-Mar-26").replace("2026-03-13", "13-MAR-26"),
+    "weekdays": CLEAN.replace("2026-03-01", "Sun 1 March 2026").replace(
+        "2026-03-13", "Fri 13 March 2026"
+    ),
+    "only digits": CLEAN.replace("-03-01 08:", "030108").replace("-03-13 09:", "031309"),
+    "twelve hours": CLEAN.replace("08:00", "8:00:00 am").replace("09:00", "9:00 AM"),
+    "offsets": CLEAN.replace(" 08:00", "T04:30-0330").replace(" 09:00", "T09:00:00.000Z"),
+    "mixed line ends": HEADER + ROWS[0].replace("\n", "\r\n") + "\r".join(ROWS[1:]).strip(),
+    "a separator after each row": HEADER + "".join(ROWS).replace("\n", ",\n"),
+    "a separator after the header": HEADER.replace("\n", ",\n") + "".join(ROWS),
+    "spaces and quotes": CLEAN.replace(",", ", ").replace("HIGH", '"HIGH"'),
+    "two exports in one file": CLEAN + HEADER + "".join(ROWS[2:]),
+    "an index without a name": f",{HEADER}" + "".join(f"{i},{r}" for i, r in enumerate(ROWS)),
+    "row names of R": HEADER + "".join(f'"{i + 5}",{row}' for i, row in enumerate(ROWS)),
+    "a note of two lines": f'"my\nnote",{HEADER}' + "".join(f'"a,\nb",{row}' for row in ROWS),
+    "a total": CLEAN + "Total,,1081.75,,-11.25,1\n",
     "short years": CLEAN.replace("2026-03-01", "01/03/26").replace("2026-03-13", "13/03/26"),
 }
 
@@ -89,6 +101,18 @@ def test_a_file_as_people_save_it_gives_the_same_recording(tmp_path, name):
         ("time;room;inside;mode;comfort;failed\n1;a;1,020;OFF;1;0\n", "--decimal"),
         (CLEAN.replace("room", "röm").encode("cp1252"), "--encoding"),
         (HEADER, "no row"),
+        ("", "it is empty"),
+        (CLEAN.replace("21.25", "21.25 °C"), "line 3, column 'Inside'"),
+        (CLEAN.replace("21.25", '"21,25"'), "line 3, column 'Inside'.*same decimal mark"),
+        (CLEAN.replace("OFF,-1", "3,-1"), "line 3, column 'MODE'.*--labels"),
+        (CLEAN.replace("21.25,OFF,-1.25,0", "21,25,OFF,-1.25,"), "line 3, has 7 cells"),
+        (CLEAN.replace("21.25,OFF,-1.25,0", "21.25,OFF,-1.25"), "line 3, has 5 cells"),
+        (CLEAN.replace("21.25,OFF,-1.25,0", "21,25,OFF,-1,25,0"), "line 3, has extra cells"),
+        (HEADER + "".join(ROWS).replace(".", ",", 1).replace("\n", ",9\n"), "line 2, has"),
+        (CLEAN.replace("13 09:00,b", "13 25:00,b"), "line 5, column 'time'"),
+        (CLEAN.replace("13 09:00,b", "13 09:00Z,b"), "line 5.*offset"),
+        (CLEAN.replace("2026-03-13 09:00,b", "13.03.2026 09:00,b"), "line 5.*--time-format"),
+        (CLEAN.replace("2026-03-01", "26/03/01").replace("2026-03-13", "26/03/13"), "'%y/%m/%d'"),
     ],
 )
 def test_a_bad_or_ambiguous_file_is_explained_and_nothing_is_written(tmp_path, text, message):
@@ -99,12 +123,12 @@ def test_a_bad_or_ambiguous_file_is_explained_and_nothing_is_written(tmp_path, t
 
 def test_episode_names_that_differ_only_in_letter_case_draw_a_warning(tmp_path):
     with pytest.warns(ExternalEnvWarning, match="'A' and 'a' differ only"):
-        assert imported(tmp_path, CLEAN.replace(",a,", ",A,", 1))["eps_id"].nunique() == 3
+        assert imported(tmp_path, CLEAN.replace(",b,", ",A,"))["eps_id"].nunique() == 2
 
 
 def test_a_long_parquet_log_without_episodes_is_cut_across_batches(tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "_ROWS_IN_A_FILE", 7)
-    monkeypatch.setattr(tables, "ROWS_AT_ONCE", 5)
+    monkeypatch.setattr(tables, "CELLS_AT_ONCE", 5)
     numbers = np.arange(50.0)
     log = {"x": [[n, -n] for n in numbers], "a": numbers / 7, "r": numbers, "p": 0.5}
     pd.DataFrame(log).to_parquet(tmp_path / "log.parquet")
@@ -119,35 +143,10 @@ def test_a_long_parquet_log_without_episodes_is_cut_across_batches(tmp_path, mon
     )
     table = pd.read_parquet(tmp_path / "out")
     assert (result.episodes, result.action_space) == (3, Box(0, 7, (1,)))
-    assert table["t"].tolist() == [n % 20 for n in range(50)]
-    assert np.vstack(table["new_obs"])[:, 0].tolist() == [*range(1, 50), 49]
-    assert np.flatnonzero(table["truncateds"]).tolist() == [19, 39, 49]
+    assert table["t"].tolist() == [n % 20 for n in range(49)]
+    assert np.vstack(table["new_obs"])[:, 0].tolist() == [*range(1, 50)]
+    assert np.flatnonzero(table["truncateds"]).tolist() == [19, 39, 48]
     assert set(table["action_logp"]) == {np.log(0.5)}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["json", "episodes", "columns"])
-@pytest.mark.extended("columns")
-def test_rllibs_own_logs_are_imported_on_the_envs_scale(build_algo, tmp_path, kind):
-    is_new = kind != "json"
-    config = PPOConfig().api_stack(
-        enable_rl_module_and_learner=is_new, enable_env_runner_and_connector_v2=is_new
-    )
-    config.environment("Pendulum-v1").env_runners(num_env_runners=0, batch_mode="complete_episodes")
-    config.offline_data(output=str(tmp_path / "logs"), output_write_episodes=kind == "episodes")
-    if is_new:
-        config.offline_data(output_max_rows_per_file=1 if kind == "episodes" else 200)
-    build_algo(config.training(train_batch_size=200)).env_runner.sample()
-    env = gym.make("Pendulum-v1")
-    import_logs(
-        tmp_path / "logs", tmp_path / "out", spaces=(env.action_space, env.observation_space)
-    )
-    recorded = list(Recording(tmp_path / "out"))
-    assert len(recorded) == 200
-    for step in recorded:  # The reward is a known function of the state and the torque.
-        cosine, sine, speed = step["obs"]
-        cost = np.arctan2(sine, cosine) ** 2 + 0.1 * speed**2 + 0.001 * step["actions"][0] ** 2
-        assert step["rewards"] == pytest.approx(-cost, abs=1e-4)
 
 
 def late_thermostat(observation):
@@ -216,7 +215,7 @@ def test_an_offline_algorithm_learns_on_the_envs_scale_and_is_exported(private_r
 
 def numbered(tmp_path, times):
     rows = "".join(f"{time},a,{i},OFF,1,0\n" for i, time in enumerate(times))
-    return imported(tmp_path, HEADER + rows)
+    return imported(tmp_path, HEADER + rows, ends_are_terminal=True)
 
 
 @pytest.mark.parametrize("step", [1, -1])
@@ -241,6 +240,7 @@ def test_columns_go_to_the_keys_that_they_are_named_after(tmp_path):
     spaces = gym.spaces.Discrete(2), gym.spaces.Dict(temp=number, flow=Box(0, 99, (2,)))
     spaces = spaces[0], gym.spaces.Dict(dict(spaces[1]))  # Built from a dict, it sorts its keys.
     options = {"spaces": spaces, "episode": None, "time": None, "terminated": None}
+    options["ends_are_terminal"] = True
     (seen,) = imported(tmp_path, text, obs="Temp (°C),flow_1,flow_2", **options)["obs"]
     assert (seen["temp"].tolist(), seen["flow"].tolist()) == ([60], [1, 2])
     with pytest.warns(ExternalEnvWarning, match=r"x, flow_1, flow_2 fill observation\['flow'\]"):
@@ -257,7 +257,4 @@ def test_a_correct_log_passes_the_data_rules(tmp_path):
             level -= push
     imported(tmp_path, HEADER + "".join(rows))
     statuses = {r.rule: r.status.value for r in check_recording(tmp_path / "out 0").results}
-    assert (statuses["rewards-present"], statuses["last-observation"]) == (
-        "passed",
-        "not exercised",
-    )
+    assert (statuses["rewards-present"], statuses["last-observation"]) == ("passed", "passed")

@@ -3,7 +3,6 @@
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import event, given, settings
 
@@ -40,20 +39,14 @@ def test_the_import_gives_back_the_true_episodes_or_refuses_with_the_cause(drawn
             try:
                 result = import_logs(logs, out, **options)
             except ConfigurationError as error:
-                asked = [k for k, v in answers.items() if f"--{k.replace('_', '-')} '{v}'" in str(error)]
+                asked = [
+                    k for k, v in answers.items() if f"--{k.replace('_', '-')} '{v}'" in str(error)
+                ]
                 if not asked:
                     raise
                 event(f"asked for {asked[0]}")
                 options[asked[0]] = answers.pop(asked[0])
-        steps = [
-            (each["eps_id"].partition(":")[2], each["t"], each["time"], each["obs"][0])
-            + (each["actions"], each["rewards"], each["new_obs"][0])
-            + (each["terminateds"], each["truncateds"])
-            for each in Recording(out)
-        ]  # fmt: skip
-    assert steps == [
-        (*each[:3], np.float32(each[3]), *each[4:6], np.float32(each[6]), *each[7:])
-        for each in saved_logs.true_steps(drawn)
-    ]
+        steps = list(map(saved_logs.as_tuple, Recording(out)))
+    assert steps == list(saved_logs.true_steps(drawn))
     assert (result.steps, result.episodes) == (len(steps), len(drawn))
     assert result.rows == rows == result.steps + sum(result.rows_left_out.values())

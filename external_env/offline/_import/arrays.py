@@ -17,25 +17,20 @@ def _dtype(name: Any, *_: Any) -> Any:
     return dtype
 
 
-# What NumPy's pickles call, none of which is handed to the pickle itself.
-_CALLS: dict[str, Any] = {
-    "dtype": _dtype,
-    "ndarray": None,
-    "_reconstruct": lambda *_: np.empty(0),
-    "_frombuffer": lambda data, dtype, shape, order: np.frombuffer(data, dtype).reshape(
-        shape, order=order
-    ),
-    "scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
-    "OrderedDict": OrderedDict,
-}
+def _array(data: bytes, dtype: Any, shape: Any = (), order: Any = "C") -> Any:
+    return np.frombuffer(data, _dtype(dtype)).reshape(shape, order=order)
+
+
+# These stand in for the functions that the pickle of an array, or of a dict of them, names.
+_CALLS: dict[str, Any] = {"dtype": _dtype, "_frombuffer": _array, "OrderedDict": OrderedDict}
+_CALLS |= {"ndarray": None, "_reconstruct": lambda *_: np.empty(0)}
+_CALLS |= {"scalar": lambda dtype, data: _array(data, dtype)}
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] not in ("numpy", "collections") or name not in _CALLS:
-            raise pickle.UnpicklingError(
-                f"a pickle calls {module}.{name}, and only arrays are loaded"
-            )
+            raise pickle.UnpicklingError(f"it calls {module}.{name}, and only arrays are loaded")
         return _CALLS[name]
 
 
@@ -47,17 +42,12 @@ def decompressed(value: Any) -> Any:
         return _Unpickler(io.BytesIO(stream.read())).load()
 
 
-def episode_state(packed: bytes) -> dict[str, Any]:
+def episode_state(packed: bytes) -> Any:
     """Arrays of objects, which msgpack-numpy would unpickle, are left as they are stored."""
 
-    def decode(stored: dict[Any, Any]) -> Any:
-        if (
-            b"nd" not in stored
-            or stored.get(b"kind")
-            or np.dtype(stored[b"type"]).kind not in "biuf"
-        ):
-            return stored
-        return np.frombuffer(stored[b"data"], stored[b"type"]).reshape(stored.get(b"shape", ()))
+    def decode(item: dict[Any, Any]) -> Any:
+        is_array = b"nd" in item and not item.get(b"kind") and item[b"type"][1] in "biuf"
+        return _array(item[b"data"], item[b"type"], item.get(b"shape", ())) if is_array else item
 
-    # msgpack-numpy replaces the functions of the msgpack package, but not those of this module.
-    return dict(msgpack.fallback.unpackb(packed, object_hook=decode, strict_map_key=False))
+    # RLlib has msgpack-numpy replace the functions of the package, but not those of this module.
+    return msgpack.fallback.unpackb(packed, object_hook=decode, strict_map_key=False)

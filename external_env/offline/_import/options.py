@@ -1,59 +1,35 @@
-"""The options of one import."""
+"""The options of one import, as ``import_logs`` describes them."""
 
-import csv
 from dataclasses import dataclass
-from typing import Any
 
 from external_env.errors import ConfigurationError
 
 
 @dataclass(frozen=True)
 class Options:
-    """What ``import_logs`` was given, with each option's columns as a list."""
-
-    obs: list[str]
-    action: list[str]
-    reward: list[str]
-    episode: list[str]
-    time: list[str]
-    prob: list[str]
-    terminated: list[str]
-    truncated: list[str]
-    next_obs: list[str]
+    columns: dict[str, list[str]]
+    """The names for each role, such as ``obs``. RLlib's logs have none."""
     labels: list[str]
     episode_steps: int | None
     decimal: str | None
     time_format: str | None
+    encoding: str
     max_gap: float | None
     across_files: str | None
     ends_are_terminal: bool
 
     def __post_init__(self) -> None:
-        if any([*self.columns, *self.labels]) and not (self.obs and self.action and self.reward):
+        names, sizes = self.columns, (self.episode_steps, self.max_gap)
+        if any(names.values()) and not (names["obs"] and names["action"] and names["reward"]):
             raise ConfigurationError("A table needs all of --obs, --action and --reward.")
-        rules = {
-            f"--{role} takes one column": len(getattr(self, role)) < 2
-            for role in ("reward", "prob", "terminated", "truncated")
-        } | {
-            "--decimal must be . or ,": self.decimal in (None, ".", ","),
-            "--across-files must be join or separate": self.across_files
-            in (None, "join", "separate"),
-            "--episode-steps must be 1 or more": self.episode_steps is None
-            or self.episode_steps > 0,
-            "--max-gap must be above 0": self.max_gap is None or self.max_gap > 0,
-            "--max-gap and --time-format need --time": self.time
-            or not (self.max_gap or self.time_format),
-        }
-        for rule, is_kept in rules.items():
-            if not is_kept:
-                raise ConfigurationError(f"{rule}.")
-
-    @property
-    def columns(self) -> list[str]:
-        names = [*self.obs, *self.action, *self.reward, *self.episode, *self.time, *self.prob]
-        return list(dict.fromkeys([*names, *self.terminated, *self.truncated, *self.next_obs]))
-
-
-def listed(names: Any) -> list[str]:
-    names = next(csv.reader([names], skipinitialspace=True)) if isinstance(names, str) else names
-    return [each.strip() for each in names or () if each.strip()]
+        for role in "reward", "prob", "terminated", "truncated":
+            if len(names[role]) > 1:
+                raise ConfigurationError(f"--{role} takes one column, not {names[role]}.")
+        if self.decimal not in (None, ".", ","):
+            raise ConfigurationError("--decimal must be a point or a comma.")
+        if self.across_files not in (None, "join", "separate"):
+            raise ConfigurationError("--across-files must be join or separate.")
+        if any(each is not None and not each > 0 for each in sizes):
+            raise ConfigurationError("--episode-steps and --max-gap must be above 0.")
+        if (self.max_gap or self.time_format) and not names["time"]:
+            raise ConfigurationError("--max-gap and --time-format need --time.")

@@ -19,9 +19,8 @@ from external_env.offline._import.arrays import decompressed, episode_state
 from external_env.offline._import.files import is_parquet
 from external_env.offline._import.store import Rows
 
-_NESTS = "obs", "new_obs", "actions"
-_USED = *_NESTS, "eps_id", "t", "rewards", "terminateds", "truncateds", "dones"
-_USED += "action_logp", "action_prob"
+_NESTS = {"obs": "obs", "new_obs": "next_obs", "actions": "action", "rewards": "reward"}
+_USED = *_NESTS, "t", "terminateds", "truncateds", "dones", "action_logp", "action_prob"
 
 
 def read(files: list[Path], layouts: Any) -> Iterator[Rows]:
@@ -30,19 +29,18 @@ def read(files: list[Path], layouts: Any) -> Iterator[Rows]:
     for file in files:
         try:
             done = 0
-            for columns in (_parquet_batches if is_parquet(file) else _json_batches)(file):
-                names = [str(each) for each in columns["eps_id"]]
+            for ids, columns in (_parquet_batches if is_parquet(file) else _json_batches)(file):
+                names, values = list(map(str, ids)), _values(columns, len(ids), layouts)
                 # One write makes many files. By default, it starts over with the first row.
                 if write != (write := (file.parent, file.name.rpartition("_")[0])):
-                    start = names[0], *(each[0].tobytes() for each in tree.flatten(columns["obs"]))
-                    counts = Counter() if start in starts else counts
-                    starts.add(start)
+                    start = names[0], values["obs"][0].tobytes(), values["next_obs"][0].tobytes()
+                    counts, starts = Counter() if start in starts else counts, starts | {start}
                 if "t" not in columns:
                     columns["t"] = [counts.update([name]) or counts[name] for name in names]
-                yield _rows(file, done + 1 + np.arange(len(names)), names, columns, layouts)
-                done += len(names)
-        except ConfigurationError:
-            raise
+                lines, done = done + 1 + np.arange(len(ids)), done + len(ids)
+                yield Rows(file, lines, pa.array(names), [np.array(columns["t"], float)], values)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{file} {error}") from None
         except Exception as error:
             raise ConfigurationError(
                 f"{file} cannot be read as a log of RLlib's ({describe(error)}). For any other "
@@ -50,134 +48,84 @@ def read(files: list[Path], layouts: Any) -> Iterator[Rows]:
             ) from error
 
 
-def _json_batches(file: Path) -> Iterator[dict[str, Any]]:
+def _json_batches(file: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     with file.open(encoding="utf-8-sig") as lines:
         for batch in map(json.loads, filter(str.strip, lines)):
-            first, *others = batch.get("policy_batches", {"": batch}).values()
-            if others or np.any(decompressed(first.get("agent_index", 0))):
-                raise ConfigurationError(f"{file} has many agents, and only one can be imported.")
-            columns = {name: decompressed(first[name]) for name in _USED if name in first}
-            yield columns | {name: _arrays(columns[name]) for name in _NESTS if name in columns}
+            own, *others = batch.get("policy_batches", {"": batch}).values()
+            if others or np.any(decompressed(own.get("agent_index", 0))):
+                raise ConfigurationError("has many agents, and only one can be imported.")
+            columns = {name: decompressed(_stacked(own[name])) for name in _USED if name in own}
+            yield decompressed(own["eps_id"]), columns
 
 
-def _parquet_batches(file: Path) -> Iterator[dict[str, Any]]:
+def _parquet_batches(file: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     with pyarrow.parquet.ParquetFile(file) as opened:
-        if opened.schema_arrow.names == ["item"]:
-            yield from (
-                _episode(episode_state(each[0][0].as_py())) for each in opened.iter_batches(1)
-            )
-            return
-        for batch in opened.iter_batches(256):
-            yield {
-                name: own if name == "eps_id" else _stacked(list(map(decompressed, own)))
-                for name, own in batch.to_pydict().items()
-                if name in _USED
-            }
+        has_episodes = opened.schema_arrow.names == ["item"]
+        for rows in (each.to_pydict() for each in opened.iter_batches(1 if has_episodes else 256)):
+            if has_episodes:
+                yield _episode(episode_state(rows["item"][0]))
+            else:
+                used = {name: [*map(decompressed, rows[name])] for name in _USED if name in rows}
+                yield rows["eps_id"], {name: _stacked(own) for name, own in used.items()}
 
 
-def _episode(state: dict[str, Any]) -> dict[str, Any]:
-    def column(buffer: dict[str, Any]) -> Any:
-        data = _arrays(buffer["data"]) if buffer["finalized"] else _stacked(buffer["data"])
-        return tree.map_structure(lambda leaf: leaf[buffer["lookback"] :], data)
+def _episode(state: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def column(buffer: dict[str, Any], first: int = 0, last: int | None = None) -> Any:
+        rows = slice(buffer["lookback"] + first, last)
+        return tree.map_structure(lambda leaf: leaf[rows], _stacked(buffer["data"]))
 
-    seen, rewards = column(state["observations"]), column(state["rewards"])
-    is_last, outputs = (
-        np.arange(len(rewards)) == len(rewards) - 1,
-        state["extra_model_outputs"] or {},
-    )
-    return {name: column(outputs[name]) for name in outputs if name in _USED} | {
-        "eps_id": [state["id_"]] * len(rewards),
-        "t": state["t_started"] + np.arange(len(rewards)),
-        "obs": tree.map_structure(lambda leaf: leaf[:-1], seen),
-        "new_obs": tree.map_structure(lambda leaf: leaf[1:], seen),
-        "actions": column(state["actions"]),
-        "rewards": rewards,
-        "terminateds": is_last & state["is_terminated"],
-        "truncateds": is_last & state["is_truncated"],
-    }
+    count, seen = len(column(state["rewards"])), state["observations"]
+    buffers, is_last = state | (state["extra_model_outputs"] or {}), np.arange(count) == count - 1
+    columns = {n: column(buffers[n]) for n in ("actions", "rewards", "action_logp") if n in buffers}
+    columns |= {"obs": column(seen, 0, -1), "new_obs": column(seen, 1)}
+    columns |= {f"{end}s": is_last & state[f"is_{end}"] for end in ("terminated", "truncated")}
+    return [state["id_"]] * count, columns | {"t": state["t_started"] + np.arange(count)}
 
 
-def _arrays(column: Any) -> Any:
-    """JSON has a list where an array was, and an array of objects has a nest in each row."""
-    if isinstance(column, dict):
-        return {name: _arrays(each) for name, each in column.items()}
-    return _stacked(column) if isinstance(column, list) else column
+def _stacked(rows: Any) -> Any:
+    """Returns a nest of arrays, from a list of each row's values or a dict of such lists."""
+    if isinstance(rows, dict) and b"nd" in rows:
+        raise ConfigurationError("holds pickled objects, and only arrays of numbers are loaded.")
+    if isinstance(rows, dict):
+        return {name: _stacked(each) for name, each in rows.items()}
+    if not isinstance(rows, list):
+        return rows
+    if isinstance(first := rows[0], dict):
+        return _stacked({name: [row[name] for row in rows] for name in first})
+    if isinstance(first, list | tuple) and any(isinstance(x, np.ndarray | dict) for x in first):
+        return [_stacked(list(each)) for each in zip(*rows, strict=True)]
+    return np.asarray(rows)
 
 
-def _stacked(rows: list[Any]) -> Any:
-    if (
-        tree.is_nested(rows[0])
-        and not all(isinstance(each, int | float) for each in tree.flatten(rows[0]))
-        or isinstance(rows[0], dict)
-    ):
-        keys = rows[0] if isinstance(rows[0], dict) else range(len(rows[0]))
-        return {key: _stacked([row[key] for row in rows]) for key in keys}
-    return np.array(rows)
-
-
-def _rows(
-    file: Path, lines: np.ndarray, names: list[str], columns: dict[str, Any], layouts: Any
-) -> Rows:
-    def flat(*keys: str, default: float = 0.0) -> np.ndarray:
-        values = next((columns[key] for key in keys if key in columns), default)
-        return np.full(len(lines), np.ravel(np.asarray(values, float)))
-
-    def matrix(key: str, layout: Layout | None) -> np.ndarray:
-        leaves = [np.reshape(each, (len(lines), -1)) for each in tree.flatten(columns.get(key, ()))]
-        values = np.hstack([np.empty((len(lines), 0)), *leaves])
-        return _in_order_of(layout, values) if layout else values
-
+def _values(columns: dict[str, Any], count: int, layouts: Any) -> dict[str, np.ndarray]:
     if not layouts and any(each.dtype.kind == "f" for each in tree.flatten(columns["actions"])):
         raise ConfigurationError(
-            f"{file} has continuous actions, which RLlib logs on a scale from -1 to 1 if they are "
-            "bounded. Pass --spaces, so that they get your env's scale."
+            "has continuous actions, which RLlib logs on a scale from -1 to 1 if they are bounded. "
+            "Pass --spaces, so that they get your env's scale."
         )
-    obs, new_obs = (matrix(key, layouts and layouts.observation) for key in _NESTS[:2])
-    actions, rewards = (
-        matrix("actions", layouts and layouts.action),
-        flat("rewards", default=np.nan),
-    )
-    if not (
-        is_finite := np.isfinite(np.column_stack([obs, new_obs, actions, rewards])).all(axis=1)
-    ).all():
-        raise ConfigurationError(f"{file}: step {lines[is_finite.argmin()]} holds NaN or infinity.")
-    with np.errstate(divide="ignore"):
-        logps = (
-            flat("action_logp")
-            if "action_logp" in columns
-            else np.log(flat("action_prob", default=np.nan))
-        )
-    truncated = flat("truncateds") > 0
-    terminated = flat("terminateds", "dones") > 0
-    return Rows(
-        file,
-        lines,
-        pa.array(names),
-        [flat("t")],
-        obs,
-        new_obs,
-        actions,
-        rewards,
-        logps,
-        terminated,
-        truncated,
-    )
+    values, columns = {}, {"new_obs": (), "action_prob": np.full(count, np.nan)} | columns
+    for name, role in _NESTS.items():
+        leaves = [np.reshape(each, (len(each), -1)) for each in tree.flatten(columns[name])]
+        values[role] = np.hstack([np.empty((count, 0)), *leaves])
+        if not np.isfinite(values[role]).all():
+            raise ConfigurationError(f"has NaN or infinity in {name}.")
+        if layouts and role != "reward":
+            layout = layouts.action if role == "action" else layouts.observation
+            values[role] = _in_order_of(layout, values[role])
+    logps = columns["action_logp"] if "action_logp" in columns else np.log(columns["action_prob"])
+    for role, name in ("terminated", "dones"), ("truncated", ""):
+        values[role] = np.full(count, columns.get(f"{role}s", columns.get(name, False)), bool)
+    return values | {"logp": np.ravel(logps)}
 
 
 def _in_order_of(layout: Layout, values: np.ndarray) -> np.ndarray:
     """RLlib sorts the keys of a Dict, and its old API stack logs a category as a one-hot vector."""
-    leaves, parts, start = layout.leaves, {}, 0
-    is_one_hot = values.shape[1] != sum(leaf.size for leaf in leaves)
+    is_one_hot, parts = values.shape[1] != sum(leaf.size for leaf in layout.leaves), {}
     if is_one_hot and values.shape[1] != flatdim(layout.space):
         return values
-    for i in layout.sorted_order():
-        size = flatdim(leaves[i].space) if is_one_hot else leaves[i].size
-        parts[i], start = values[:, start : start + size], start + size
-        if is_one_hot and leaves[i].is_categorical:
-            counts = np.ravel(leaves[i].high - leaves[i].low + 1)
-            parts[i] = (
-                np.nonzero(parts[i])[1].reshape(len(values), -1)
-                - (counts.cumsum() - counts)
-                + leaves[i].low.ravel()
-            )
+    for i, leaf in ((i, layout.leaves[i]) for i in layout.sorted_order()):
+        parts[i], values = np.hsplit(values, [flatdim(leaf.space) if is_one_hot else leaf.size])
+        if is_one_hot and leaf.is_categorical:
+            counts, ones = np.ravel(leaf.high - leaf.low + 1), parts[i].nonzero()[1]
+            parts[i] = ones.reshape(len(values), -1) - counts.cumsum() + counts + leaf.low.ravel()
     return np.hstack([parts[i] for i in sorted(parts)])

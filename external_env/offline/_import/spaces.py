@@ -2,14 +2,13 @@
 
 import re
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from external_env._core.layout import Layout, Leaf
-from external_env._core.spaces import ONLY_AGENT, Spaces
+from external_env._core.spaces import Spaces
 from external_env.errors import ConfigurationError, ExternalEnvWarning
 from external_env.offline._import.options import Options
 from external_env.offline._import.store import MOST_ACTIONS, Store
@@ -19,33 +18,19 @@ _MOST_CATEGORIES = 32
 
 
 def infer(store: Store, options: Options, counts: list[int]) -> Spaces:
-    """``counts`` has the number of words for each number of the observation and the action, or 0."""
-    width, actions = store.record["obs"].shape[0], []
-    counts = counts or [0] * (width + len(store.actions))
-    for i, seen in enumerate(store.actions):
-        count, span = counts[width + i], seen[-1] - seen[0] + 1
-        is_whole, has_holes = store.is_whole[i], 3 * len(seen) < 2 * span
-        if count:
-            actions.append((0, count - 1, True))
-        elif (
-            is_whole
-            and has_holes
-            and options.obs
-            and (len(seen) <= _MOST_CATEGORIES or options.prob)
-        ):
-            codes = ",".join(f"{each:.0f}" for each in seen[:_MOST_CATEGORIES]) + ",..." * (
-                len(seen) > _MOST_CATEGORIES
-            )
+    """``counts`` has the number of words for each number of the observation and the action."""
+    width, has_prob, actions = store.record["obs"].shape[0], options.columns["prob"], []
+    is_table, counts = bool(counts), counts or [0] * (width + len(store.actions))
+    for seen, is_whole, count in zip(store.actions, store.is_whole, counts[width:], strict=False):
+        span, is_few = seen[-1] - seen[0] + 1, len(seen) <= _MOST_CATEGORIES
+        if is_table and is_whole and not count and len(seen) < span / 1.5 and (is_few or has_prob):
+            codes = ",".join(f"{each:.0f}" for each in seen) if is_few else "with every code"
             raise ConfigurationError(
-                f"The actions {codes} are whole numbers with others missing between them. Pass "
-                f"--labels {codes} if they are codes, or --spaces if they are amounts or your env "
-                "has the missing ones."
+                f"The actions are whole numbers with gaps between them. Pass --labels {codes} if "
+                "they are codes, or --spaces if they are amounts or your env has the missing ones."
             )
-        else:
-            is_counted = span <= (
-                MOST_ACTIONS if options.prob or not options.obs else _MOST_CATEGORIES
-            )
-            actions.append((seen[0], seen[-1], is_whole and is_counted))
+        is_counted = span <= (MOST_ACTIONS if has_prob or not is_table else _MOST_CATEGORIES)
+        actions += [(0, count - 1, True) if count else (*seen[[0, -1]], is_whole and is_counted)]
     observations = [(0, n - 1, True) if n else (-np.inf, np.inf, False) for n in counts[:width]]
     return Spaces.single(_space(actions), _space(observations))
 
@@ -63,21 +48,19 @@ def _space(parts: list[Any]) -> Any:
     return spaces.MultiDiscrete(counts, start=starts)
 
 
-def ordered_by_keys(options: Options, given: Spaces) -> Options:
+def order_by_keys(names: dict[str, list[str]], layouts: Any) -> None:
     """Puts the columns in the order of a Dict space's keys, which gymnasium sorts."""
-    layouts, changed = given.layouts[ONLY_AGENT], dict[str, Any]()
-    of_obs = _order_for(layouts.observation, options.obs, "--obs")
-    of_action = _order_for(layouts.action, options.action, "--action")
+    of_obs = _order_for(layouts.observation, names["obs"], "--obs")
+    of_action = _order_for(layouts.action, names["action"], "--action")
     for role, order in ("obs", of_obs), ("next_obs", of_obs), ("action", of_action):
-        if len(names := getattr(options, role)) == len(order):
-            changed[role] = [names[i] for i in order]
-    return replace(options, **changed)
+        if len(names[role]) == len(order):
+            names[role] = [names[role][i] for i in order]
 
 
 def _order_for(layout: Layout, names: list[str], option: str) -> list[int]:
     """Returns the places of the named columns, in the order in which the space takes them."""
     given = list(range(len(names)))
-    if not isinstance(layout.space, spaces.Dict) or len(layout.leaves) < 2:
+    if not isinstance(layout.space, spaces.Dict) or len(layout.leaves) < 2 or not names:
         return given
     owners = [_owner(layout, name) for name in names]
     if set(owners) == set(range(len(layout.leaves))):
@@ -87,7 +70,7 @@ def _order_for(layout: Layout, names: list[str], option: str) -> list[int]:
         f"The columns are not named after the space's keys, so {', '.join(names)} fill {parts}, in "
         f"this order. If that is wrong, reorder {option} and import the log again.",
         ExternalEnvWarning,
-        stacklevel=4,
+        stacklevel=5,
     )
     return given
 

@@ -16,17 +16,16 @@ from external_env._recording.writer import write_whole
 from external_env.errors import ConfigurationError
 from external_env.offline._import.files import place
 from external_env.offline._import.options import Options
-from external_env.offline._import.order import Order
 from external_env.offline._import.store import NAME_SEPARATOR, Store
 
-_ROWS_IN_A_FILE, _BYTES_IN_A_FILE = 32_768, 2**23
+_ROWS_IN_A_FILE, _BYTES_IN_A_FILE = 32_768, 2**22
 _NOTES = {
-    "is_cut": "Episodes were cut at gaps in the times: {:,}, the first after {}. To set the longest "
-    "interval of one step, pass --max-gap.",
-    "is_tie": "Rows with the time of the row before them keep the file's order: {:,}, the first at "
-    "{}. If they are of different episodes, add a column to --episode.",
-    "is_lost": "Last rows of episodes have no next observation, so their rewards are left out: {:,}, "
-    "the first at {}. If those episodes terminated, pass --terminated or --ends-are-terminal.",
+    "is_cut": "Episodes were cut at gaps in the times ({:,} in all, the first after {}). To set "
+    "the longest interval of one step, pass --max-gap.",
+    "is_tie": "Rows that share a time keep the file's order ({:,} in all, the first at {}). If "
+    "they are of different episodes, add a column to --episode.",
+    "is_lost": "An episode's last row has no next observation, so it is no step ({:,} in all, the "
+    "first at {}). If those episodes terminated, pass --terminated or --ends-are-terminal.",
 }
 
 
@@ -35,15 +34,14 @@ class StepWriter:
 
     def __init__(self, store: Store, spaces: Spaces, options: Options) -> None:
         self.steps = self.episodes = self._t = 0
-        self.left_out, self.notes = Counter[str](), list[str]()
         self._store, self._spaces, self._options = store, spaces, options
-        self._layouts = spaces.layouts[ONLY_AGENT]
+        self.left_out, self._layouts = Counter[str](), spaces.layouts[ONLY_AGENT]
 
-    def write(self, order: Order, folder: Path) -> None:
+    def write(self, outcomes: Any, folder: Path) -> list[str]:
+        """Returns notes on what the user should check."""
         size = max(1, min(_ROWS_IN_A_FILE, _BYTES_IN_A_FILE // self._store.record.itemsize))
         marked, first = Counter[str](), dict[str, str]()
-        self.left_out["a repeat of another row"] = order.repeats
-        for number, rows in enumerate(order.rows(size)):
+        for number, rows in enumerate(outcomes.to_arrow_reader(size)):
             steps, actions = rows.filter(rows["is_step"]), rows["has_action"].true_count
             self.left_out["only an episode's last observation"] += len(rows) - actions
             self.left_out["without a next observation"] += actions - len(steps)
@@ -52,51 +50,40 @@ class StepWriter:
                 first.setdefault(mark, self._place(rows, np.asarray(rows[mark])))
             if len(steps):
                 write_whole(self._table(steps), folder / f"imported-{number:08}.parquet")
-        self.notes = [_NOTES[mark].format(count, first[mark]) for mark, count in marked.items()]
+        notes = [_NOTES[mark].format(count, first[mark]) for mark, count in marked.items()]
         if not self.steps:
-            raise ConfigurationError(" ".join(["The log has no whole step.", *self.notes]))
+            raise ConfigurationError(" ".join(["The log has no whole step.", *notes]))
+        return notes
 
     def _table(self, rows: Any) -> Any:
-        count, layouts, is_rllib = len(rows), self._layouts, not self._options.obs
-        both = self._store.read(np.concatenate([rows["row"], rows["next_row"]]))
-        values, terminated = both[:count], np.asarray(rows["is_terminal"])
+        count, layouts, is_rllib = len(rows), self._layouts, not self._options.columns["obs"]
+        both = self._store.read(np.concatenate([rows["row"], rows["next"]]))
+        terminated, ends = np.asarray(rows["is_terminal"]), np.asarray(rows["is_end"])
+        values = both[:count]
         following = values["next_obs"] if values["next_obs"].size else both[count:]["obs"]
-        t, is_end = self._number(np.asarray(rows["is_end"]))
-        serials = self.episodes + np.cumsum(is_end) - is_end
+        t, is_end = self._number(ends)
+        serials = pa.array(self.episodes + np.cumsum(is_end) - is_end).cast(pa.string())
         self.steps, self.episodes = self.steps + count, self.episodes + int(is_end.sum())
-        drawn, logps = self._parts(layouts.action, values["action"]), values["logp"]
+        drawn, logps = _parts(layouts.action, values["action"]), values["logp"]
+        actions = drawn
         if is_rllib:  # It logs a bounded action on the policy's scale, from -1 to 1.
             scale = ActionScale(layouts.action, normalize=True)
             drawn, logps = scale.unsquash(drawn), scale.to_env_logp(logps)
             actions, drawn = scale.to_env(drawn), scale.to_env(drawn, clip=False)
-            self._checked(layouts.action, actions, rows)
-        else:
-            actions = drawn = self._checked(layouts.action, drawn, rows)
-        if not layouts.action.has_continuous and (logps > 1e-6).any():
-            raise ConfigurationError(
-                f"{self._place(rows, logps > 1e-6)}: the probability is above 1."
-            )
-        obs, new_obs = (
-            self._checked(layouts.observation, self._parts(layouts.observation, each), rows)
-            for each in (values["obs"], following)
-        )
+        if not layouts.action.has_continuous:
+            self._require(~(logps > 1e-6), rows, "the probability is above 1")
         names = pc.replace_substring(rows["name"], NAME_SEPARATOR, " ")
-        if not (self._options.episode or is_rllib):
-            names = pc.binary_join_element_wise(
-                "file-", pc.add(rows["part"], 1).cast(pa.string()), ""
-            )
+        if not (self._options.columns["episode"] or is_rllib):
+            names = pa.array([f"file-{part + 1}" for part in rows["part"].to_pylist()])
         # Numbers that are no Unix times from 1973 to 2286, in some unit, only order the rows.
         scaled = [np.asarray(rows["time"]) / unit for unit in (1, 1e3, 1e6, 1e9)]
         times = np.select([(each > 1e8) & (each < 1e10) for each in scaled], scaled, np.nan)
-        is_open = np.asarray(rows["is_end"]) & ~terminated & ~np.asarray(rows["is_stopped"])
         columns = {
-            "eps_id": pc.binary_join_element_wise(
-                table.IMPORTED, pa.array(serials).cast(pa.string()), ":", names, ""
-            ),
-            "obs": table.to_array(layouts.observation, obs),
-            "actions": table.to_array(layouts.action, actions),
-            "rewards": values["reward"],
-            "new_obs": table.to_array(layouts.observation, new_obs),
+            "eps_id": pc.binary_join_element_wise(table.IMPORTED, serials, ":", names, ""),
+            "obs": self._array(layouts.observation, values["obs"], rows),
+            "actions": self._array(layouts.action, actions, rows),
+            "rewards": values["reward"].ravel(),
+            "new_obs": self._array(layouts.observation, following, rows),
             "terminateds": terminated,
             "truncateds": is_end & ~terminated,
             "action_logp": pa.array(logps, mask=np.isnan(logps)),
@@ -106,10 +93,11 @@ class StepWriter:
             "training_enabled": np.ones(count, bool),
             "infos": pa.repeat("{}", count),
             "time": pa.array(times, table.TIME_TYPE, mask=np.isnan(times)),
-            "abandoned": is_open & is_rllib,
+            "abandoned": is_rllib & ends & ~terminated & ~np.asarray(rows["is_truncated"]),
         }
         if layouts.action.has_continuous:
-            columns["unclipped_actions"] = table.to_array(layouts.action, drawn)
+            unclipped = table.to_array(layouts.action, drawn) if is_rllib else columns["actions"]
+            columns["unclipped_actions"] = unclipped
         return table.with_metadata(pa.table(columns), self._spaces)
 
     def _number(self, is_end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -120,26 +108,28 @@ class StepWriter:
         self._t = int(t[-1])
         return t[:-1], t[1:] == 0
 
-    def _parts(self, layout: Layout, matrix: np.ndarray) -> Batch:
-        sizes = [leaf.size for leaf in layout.leaves]
-        if sum(sizes) != matrix.shape[1]:
-            raise ConfigurationError(
-                f"The log has {matrix.shape[1]} numbers for each {layout.name}, but "
-                f"{layout.space} has {sum(sizes)}."
-            )
-        parts = zip(np.split(matrix, np.cumsum(sizes)[:-1], axis=1), layout.leaves, strict=True)
-        return [part.reshape(-1, *leaf.shape) for part, leaf in parts]
-
-    def _checked(self, layout: Layout, parts: Batch, rows: Any) -> Batch:
+    def _array(self, layout: Layout, values: np.ndarray | Batch, rows: Any) -> Any:
+        parts = values if isinstance(values, list) else _parts(layout, values)
         typed = [part.astype(leaf.dtype) for part, leaf in zip(parts, layout.leaves, strict=True)]
         for part, cast, leaf in zip(parts, typed, layout.leaves, strict=True):
             is_exact = leaf.is_continuous or (cast == part).reshape(len(part), -1).all(axis=1)
-            if (is_outside := ~(leaf.contains(cast) & is_exact)).any():
-                raise ConfigurationError(
-                    f"{self._place(rows, is_outside)}: {layout.label(leaf.path)} is outside {leaf.space}."
-                )
-        return typed
+            problem = f"{layout.label(leaf.path)} is outside {leaf.space}"
+            self._require(leaf.contains(cast) & is_exact, rows, problem)
+        return table.to_array(layout, typed)
+
+    def _require(self, is_right: np.ndarray, rows: Any, problem: str) -> None:
+        if not is_right.all():
+            raise ConfigurationError(f"{self._place(rows, ~is_right)}: {problem}.")
 
     def _place(self, rows: Any, is_meant: np.ndarray) -> str:
         (row,) = rows.slice(int(is_meant.argmax()), 1).to_pylist()
         return place(self._store.files[row["file"]], row["line"])
+
+
+def _parts(layout: Layout, matrix: np.ndarray) -> Batch:
+    sizes = [leaf.size for leaf in layout.leaves]
+    if sum(sizes) != matrix.shape[1]:
+        found = f"The log has {matrix.shape[1]} numbers for each {layout.name}"
+        raise ConfigurationError(f"{found}, but {layout.space} has {sum(sizes)}.")
+    parts = zip(np.split(matrix, np.cumsum(sizes)[:-1], axis=1), layout.leaves, strict=True)
+    return [part.reshape(-1, *leaf.shape) for part, leaf in parts]

@@ -149,7 +149,6 @@ def _convert(
         stored = store.Store(rllib_logs.read(files, layouts), folder, obs_type)
         options = replace(options, across_files="join")
     given = given or spaces.infer(stored, options, reader.counts)
-    database.execute("SET memory_limit = '100MB'")  # Beyond that, it sorts on the disk.
     writer = steps.StepWriter(stored, given, options)
     copies = order.sort(database, stored, options, reader.times)
     writer.left_out["a copy of another row"] = copies

@@ -264,6 +264,11 @@ def test_wide_parquet_rows_keep_their_values(tmp_path, monkeypatch, shape):
     assert steps[0]["time"] == times[-1].timestamp()
 
 
+def test_a_csv_file_may_have_a_thousand_columns(run):
+    names = [f"x{i}" for i in range(1000)]
+    assert run(log(";".join(names), *[[1, 2]] * 1000), obs=names)[1] == [[1, 2]]
+
+
 def test_the_summary_adds_up(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "logs").mkdir()

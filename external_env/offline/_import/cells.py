@@ -33,6 +33,7 @@ class Cells:
     def __init__(self, file: Path, name: str, lines: np.ndarray, values: Any) -> None:
         values = getattr(values, "storage", values)
         kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+        kind = pa.int64() if pa.types.is_duration(kind) else kind
         self.file, self.name, self.lines, self.values = file, name, lines, values.cast(kind)
         self.is_text = str(kind) in ("string", "large_string", "string_view")
         if self.is_text:

@@ -124,7 +124,7 @@ class TableReader:
             if given and given not in own.ways:
                 cells.require(~cells.matches(r"^\D?[1-9]\d{0,2}[.,]\d{3}$"), alike)
         else:
-            values, wanted = cells.stored_numbers(), "finite"
+            values, wanted = cells.stored_numbers(), "a finite number"
         cells.require((np.abs(values) < 3e38).all(axis=1) | (may_be_empty & cells.is_empty), wanted)
         return values
 

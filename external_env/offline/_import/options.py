@@ -25,6 +25,8 @@ class Options:
         for role in "reward", "prob", "terminated", "truncated":
             if len(names[role]) > 1:
                 raise ConfigurationError(f"--{role} takes one column, not {names[role]}.")
+        if len({each.casefold() for each in self.labels}) < len(self.labels):
+            raise ConfigurationError(f"--labels has a word twice: {self.labels}.")
         if self.decimal not in (None, ".", ","):
             raise ConfigurationError("--decimal must be a point or a comma.")
         if self.across_files not in (None, "join", "separate"):

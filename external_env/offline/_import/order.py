@@ -15,6 +15,7 @@ from external_env.offline._import.times import Times
 
 # `pairs` has each row beside the one before it. Where episodes end with their file, it is a part.
 _SORT = """
+    SET memory_limit = '80MB';
     CREATE TABLE sorted AS SELECT *, {part} AS part FROM rows
     ORDER BY part, try_cast(name AS DOUBLE), name, {keys}, row;
     CREATE VIEW pairs AS SELECT *, lag(row) OVER () AS previous, lag(file) OVER () AS other_file,

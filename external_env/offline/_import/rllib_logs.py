@@ -103,7 +103,7 @@ def _values(columns: dict[str, Any], count: int, layouts: Any) -> dict[str, np.n
             "has continuous actions, which RLlib logs on a scale from -1 to 1 if they are bounded. "
             "Pass --spaces, so that they get your env's scale."
         )
-    values, columns = {}, {"new_obs": (), "action_prob": np.full(count, np.nan)} | columns
+    values, columns = {}, {"new_obs": (), "action_prob": np.full(count, np.nan), **columns}
     for name, role in _NESTS.items():
         leaves = [np.reshape(each, (len(each), -1)) for each in tree.flatten(columns[name])]
         values[role] = np.hstack([np.empty((count, 0)), *leaves])

@@ -37,7 +37,8 @@ _QUERY = r"""
         WHEN $end - next < 3 AND regexp_full_match(c1, '(?i)(grand )?totals?:?|sum') THEN 'a total'
         WHEN c{width} IS NULL OR more IS NOT NULL OR trim(concat({unnamed})) <> ''
         THEN list_count([{cells}, more])::VARCHAR END AS kind, {chosen}
-    FROM (SELECT *, concat_ws($mark, {cells}, more) AS text, line + len(split(text, chr(10))) next,
+    FROM (SELECT *, concat_ws($mark, {cells}, more) AS text,
+        line + len(split(text, chr(10))) AS next,
         lead(line) OVER () IS DISTINCT FROM next AND line < $end AS is_lost
     FROM read_csv($file, delim = $mark, columns = $columns, quote = '"', escape = '"',
         header = false, auto_detect = false, strict_mode = true, parallel = false,
@@ -92,6 +93,8 @@ class Tables:
         parts = {"cells": ",".join(cells), "chosen": ",".join(chosen), "unnamed": ",".join(unnamed)}
         values = {"file": glob.escape(str(self._copy)), "mark": mark, "header": mark.join(header)}
         columns = {"line": "BIGINT"} | dict.fromkeys([*cells, "more"], "VARCHAR")
+        # Without a limit, DuckDB keeps all that it has read. It needs buffers for each column.
+        self._database.execute(f"SET memory_limit = '{80 + width // 2}MB'")
         query = _QUERY.format(width=width, **parts)
         result = self._database.sql(query, params={**values, "end": end, "columns": columns})
         for batch in result.to_arrow_reader(max(256, CELLS_AT_ONCE // width)):

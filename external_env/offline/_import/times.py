@@ -18,8 +18,9 @@ _PARTS = (
 )
 _ORDERS = "Ymd", "dmY", "mdY", "dmy", "mdy", "ymd", "dbY", "dby"
 _FORMATS = ["%" + f"{m}%".join(o) for o in _ORDERS for m in "-/." if o[0] + m != "m."]
-_FORMATS += ["%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%Y-%m", "%m/%d", "%d/%m", ""]
-_DIGITS = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_FORMATS += ["%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y", "%d %b %y"]
+_FORMATS += ["%Y-%m", "%Y-%m-%d %H", "%Y-%m-%dT%H", "%m/%d", "%d/%m", ""]
+_DIGITS = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S", 15: "%Y%m%dT%H%M%S"}
 _HAS_YEAR = r"%[yYcx]|^[^%]+$"
 
 
@@ -68,7 +69,9 @@ class Times:
         # 13/03/26 has its year last if, with the year first, the rows would be years apart.
         if self._year_jumps > 0 and len(ways := self.readings.ways) > 1:
             self.readings.ways = [way for way in ways if not way.startswith("%y")]
-        self.readings.require_one("--time-format", lambda s: f"{pd.Timestamp(s * 1e9):%d %B %Y}")
+        self.readings.require_one(
+            "--time-format", lambda s: f"{pd.Timestamp(int(s), unit='s'):%d %B %Y}"
+        )
         self.is_local = not any(self._zones) and "%z" not in self.readings.ways[0]
         if not re.search(_HAS_YEAR, way := self.readings.ways[0]):
             self.period = 365 * _DAY if re.search("%[dj]", way) else _DAY

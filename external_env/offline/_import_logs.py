@@ -96,7 +96,7 @@ def import_logs(
         What was read, what was left out, and what was written.
 
     Raises:
-        ConfigurationError: The log cannot be read, or in two ways. The message names the line.
+        ConfigurationError: The log is damaged or has two readings. The message names the line.
 
     Example:
         >>> import_logs("log.csv", "steps", obs="inside,outside", action="mode", reward="comfort")

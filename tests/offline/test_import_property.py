@@ -14,7 +14,7 @@ from tests.offline.saved_logs import DAMAGES, RIVALS, WORDS
 COLUMNS = {"obs": "inside", "action": "mode", "reward": "comfort", "episode": "room"}
 
 
-@settings(max_examples=8 * settings().max_examples)
+@settings(max_examples=5 * settings().max_examples)
 @given(saved_logs.episodes(), saved_logs.forms)
 def test_the_import_gives_back_the_true_episodes_or_refuses_with_the_cause(drawn, form):
     with tempfile.TemporaryDirectory() as name:

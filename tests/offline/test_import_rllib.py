@@ -44,7 +44,7 @@ class Room(gym.Env):
 
 
 class NestedRoom(Room):
-    observation_space = Dict(z=Box(0, 1, (2,)), door=Discrete(3), a=Box(0, 1, (1,)))
+    observation_space = Dict(a=Box(0, 1, (1,)), door=Discrete(3), z=Box(0, 1, (2,)))
 
 
 @pytest.mark.slow
@@ -67,7 +67,8 @@ def test_default_logs_give_the_steps_that_were_played(build_algo, tmp_path, kind
         algo.env_runner.sample()
     with pytest.raises(ConfigurationError, match="Pass --spaces"):
         import_logs(tmp_path / "logs", tmp_path / "out")
-    result = import_logs(tmp_path / "logs", tmp_path / "out", spaces=(env.action_space, space))
+    given = Dict([*space.items()][::-1]) if env is NestedRoom else space
+    result = import_logs(tmp_path / "logs", tmp_path / "out", spaces=(env.action_space, given))
 
     def numbers(obs, action, reward, new_obs, *ends):
         return [*flatten(space, obs), *flatten(space, new_obs), action, reward, *ends]

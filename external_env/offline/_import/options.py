@@ -20,7 +20,8 @@ class Options:
 
     def __post_init__(self) -> None:
         names, sizes = self.columns, (self.episode_steps, self.max_gap)
-        if any(names.values()) and not (names["obs"] and names["action"] and names["reward"]):
+        is_table = any([*names.values(), self.labels, self.decimal, self.across_files])
+        if is_table and not (names["obs"] and names["action"] and names["reward"]):
             raise ConfigurationError("A table needs all of --obs, --action and --reward.")
         for role in "reward", "prob", "terminated", "truncated":
             if len(names[role]) > 1:

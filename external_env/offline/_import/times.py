@@ -33,7 +33,8 @@ class Times:
     """
 
     def __init__(self, first: str, time_format: str | None) -> None:
-        formats = [_DIGITS.get(len(first.split()[0]), "")] if first[:8].isdigit() else _FORMATS
+        formats = [each for each in _FORMATS if set(re.sub("%.", "", each)) <= set(first)]
+        formats = [_DIGITS.get(len(first.split()[0]), "")] if first[:8].isdigit() else formats
         formats = ["%m/%d"] if re.match(r"\d\d/\d\d  \d", first) else formats  # EnergyPlus.
         wanted = "a time that is written like the others. Pass --time-format, as in '%d/%m/%Y'"
         self.readings = Readings([time_format] if time_format else formats, wanted)

@@ -118,12 +118,14 @@ class Tables:
                 break
         rows = [next(csv.reader([line], delimiter=found[1]), []) for line in top[found[0] :]]
         rows = [row for row in rows if _filled(row)] or [header]
-        # R has no header for its row names, which it quotes, or counts from 1.
+        # R has no header for its row names. It quotes them but not numbers, or counts them from 1.
         names, widths = [row[0] for row in rows if row], statistics.multimode(map(len, rows))
-        if widths == [len(header) + 1] and max(map(_filled, rows)) > len(header):
-            is_quoted = top[found[0]].startswith('"') and len({*names}) == len(names)
+        is_wider = widths == [len(header) + 1] == [max(map(_filled, rows))]
+        if is_wider and 1 < len({*names}) == len(rows):
+            is_quoted = top[found[0]][0] == '"' and top[found[0]].count('"') < 2 * widths[0]
             is_counted = names == [str(i + 1) for i in range(len(names))]
-            if is_quoted or (is_counted and not re.search(r"(?i)step|time|^[tin]$", header[0])):
+            is_time = re.search(r"(?i)step|time|date|^[tin]$", header[0])
+            if (is_quoted and names[0].isdigit()) or ((is_quoted or is_counted) and not is_time):
                 header = ["", *header]
         # The rows may all end in a separator where the header does not, or the reverse.
         width = len(header) if len(header) in widths else max(widths[0], _filled(header))

@@ -147,7 +147,7 @@ def _convert(
         stored = store.Store(reader, folder, obs_type) if reader.decide() else stored
     else:
         stored = store.Store(rllib_logs.read(files, layouts), folder, obs_type)
-        options = replace(options, across_files="join")
+        options = replace(options, across_files=options.across_files or "join")
     given = given or spaces.infer(stored, options, reader.counts)
     writer = steps.StepWriter(stored, given, options)
     copies = order.sort(database, stored, options, reader.times)

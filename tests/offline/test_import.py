@@ -102,6 +102,7 @@ def test_a_file_as_people_save_it_gives_the_same_recording(tmp_path, name):
         (CLEAN.replace("room", "röm").encode("cp1252"), "--encoding"),
         (HEADER, "no row"),
         ("", "it is empty"),
+        (HEADER + ROWS[0] + ROWS[1].replace("21.25", "#N/A"), "line 3.*'#N/A'.*a number"),
         (HEADER + '"a","1","b","2","OFF","1","0"\n', "line 2, has 7 cells"),
         (HEADER + '"08:00",a,1,OFF,1,0,7\n"08:10",a,2,OFF,1,0,7\n', "line 2, has 7 cells"),
         (CLEAN.replace("21.25", "21.25 °C"), "line 3, column 'Inside'"),

@@ -71,7 +71,7 @@ class TableReader:
         names, given = self._options.columns, self._options.time_format
         for role, no_word in _NO_WORD.items():
             for cells in (batch[name] for name in names[role] if batch[name].is_text):
-                if (cells.matches(no_word) | cells.is_empty).mean() <= 0.5:
+                if (cells.matches(f"{_MISSING}|{no_word}") | cells.is_empty).mean() <= 0.5:
                     self.words[cells.name] = []
         labelled = [name for name in names["action"] if name in self.words] or names["action"]
         self._labelled = labelled if self._options.labels else []

@@ -20,7 +20,7 @@ class Options:
 
     def __post_init__(self) -> None:
         names, sizes = self.columns, (self.episode_steps, self.max_gap)
-        is_table = any([*names.values(), self.labels, self.decimal, self.across_files])
+        is_table = any([*names.values(), self.labels, self.decimal])
         if is_table and not (names["obs"] and names["action"] and names["reward"]):
             raise ConfigurationError("A table needs all of --obs, --action and --reward.")
         for role in "reward", "prob", "terminated", "truncated":

@@ -168,6 +168,7 @@ def test_from_a_csv_through_a_clone_to_a_policy_that_beats_the_rule(
             before, is_on = level, late_thermostat([level])
             level += is_on - 0.5
             rows.append((day, before, ["OFF", "ON"][is_on], -abs(level - 60)))
+        rows.append((day, level, None, None))
     pd.DataFrame(rows, columns=["day", "level", "heater", "reward"]).to_csv(tmp_path / "log.csv")
     import_logs(
         tmp_path / "log.csv",

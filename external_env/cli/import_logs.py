@@ -1,7 +1,7 @@
 """``external-env import``: existing logs as a recording."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,80 +9,44 @@ from external_env._core import space_format
 from external_env.cli._options import option
 from external_env.errors import ConfigurationError
 
-_COLUMNS, _READING = "Columns, with commas between their names", "How to read the file"
+
+def _columns(text: str, metavar: str = "COLUMNS") -> Any:
+    return option("Columns, with commas between their names", text, metavar=metavar)
+
+
+def _how(text: str, metavar: str) -> Any:
+    return option("How to read the log", text, metavar=metavar)
+
+
+_Text = str | None
 
 
 def import_logs(
     files: Annotated[
         list[Path],
-        typer.Argument(
-            help="CSV or Parquet tables, logs of RLlib's, or folders of them.", metavar="FILE"
-        ),
+        typer.Argument(help="CSV or Parquet tables, logs of RLlib's, or folders.", metavar="FILE"),
     ],
     out: Annotated[Path, typer.Option(help="The folder for the recording.", metavar="DIR")],
-    obs: Annotated[
-        str | None, option(_COLUMNS, "What was observed before the action.", metavar="COLUMNS")
-    ] = None,
-    action: Annotated[
-        str | None, option(_COLUMNS, "The action, as numbers or words.", metavar="COLUMNS")
-    ] = None,
-    reward: Annotated[
-        str | None, option(_COLUMNS, "That action's reward.", metavar="COLUMN")
-    ] = None,
-    episode: Annotated[
-        str | None,
-        option(
-            _COLUMNS, "The episode's name. By default, each file is one episode.", metavar="COLUMNS"
-        ),
-    ] = None,
-    time: Annotated[
-        str | None,
-        option(_COLUMNS, "Dates or numbers, by which the rows are sorted.", metavar="COLUMN"),
-    ] = None,
-    prob: Annotated[
-        str | None,
-        option(_COLUMNS, "The probability with which the action was chosen.", metavar="COLUMN"),
-    ] = None,
-    terminated: Annotated[
-        str | None, option(_COLUMNS, "True where an episode came to its own end.", metavar="COLUMN")
-    ] = None,
-    truncated: Annotated[
-        str | None, option(_COLUMNS, "True where an episode was cut off.", metavar="COLUMN")
-    ] = None,
-    next_obs: Annotated[
-        str | None,
-        option(
-            _COLUMNS,
-            "What was observed after the action. By default, it is the next row's.",
-            metavar="COLUMNS",
-        ),
-    ] = None,
-    spaces: Annotated[
-        Path | None,
-        typer.Option(help="A JSON file with the spaces.", show_default="inferred", metavar="FILE"),
-    ] = None,
-    labels: Annotated[
-        str | None,
-        typer.Option(
-            help="The action's words in order, as in OFF,LOW,HIGH.",
-            show_default="sorted",
-            metavar="WORDS",
-        ),
-    ] = None,
-    episode_steps: Annotated[
-        int | None,
-        typer.Option(help="Cut longer episodes after so many steps.", min=1, metavar="N"),
-    ] = None,
-    decimal: Annotated[
-        str | None,
-        option(_READING, "The decimal mark, if the numbers leave that open.", metavar="MARK"),
-    ] = None,
-    time_format: Annotated[
-        str | None, option(_READING, "The dates' format, as in '%d/%m/%Y %H:%M'.", metavar="FORMAT")
-    ] = None,
-    encoding: Annotated[
-        str, option(_READING, "The text's encoding.", metavar="NAME")
-    ] = "utf-8-sig",
+    obs: Annotated[_Text, _columns("What was observed before the action.")] = None,
+    action: Annotated[_Text, _columns("The action, as numbers or words.")] = None,
+    reward: Annotated[_Text, _columns("That action's reward.", "COLUMN")] = None,
+    episode: Annotated[_Text, _columns("The episode's name. By default, each file is one.")] = None,
+    time: Annotated[_Text, _columns("Dates or numbers, by which the rows are sorted.")] = None,
+    prob: Annotated[_Text, _columns("The chosen action's probability.", "COLUMN")] = None,
+    terminated: Annotated[_Text, _columns("True where an episode terminated.", "COLUMN")] = None,
+    truncated: Annotated[_Text, _columns("True where an episode was cut off.", "COLUMN")] = None,
+    next_obs: Annotated[_Text, _columns("The next observation, if the row holds it too.")] = None,
+    spaces: Annotated[Path | None, _how("A JSON file with your env's spaces.", "FILE")] = None,
+    labels: Annotated[_Text, _how("The action's words in order, as in OFF,HIGH.", "WORDS")] = None,
+    episode_steps: Annotated[int | None, _how("Cut episodes after so many steps.", "N")] = None,
+    decimal: Annotated[_Text, _how("The decimal mark, where it is unclear.", "MARK")] = None,
+    time_format: Annotated[_Text, _how("The dates' format, as in '%d/%m/%Y'.", "FORMAT")] = None,
+    encoding: Annotated[str, _how("The text's encoding.", "NAME")] = "utf-8-sig",
+    max_gap: Annotated[float | None, _how("Cut episodes at a longer interval.", "SECONDS")] = None,
+    across_files: Annotated[_Text, _how("Whether episodes span files.", "join|separate")] = None,
+    ends_are_terminal: Annotated[
+        bool, typer.Option("--ends-are-terminal", help="Take each episode's end as terminated.")
+    ] = False,
 ) -> None:
     """Turn existing logs into a recording, to train on or to estimate from.
 
@@ -98,15 +62,28 @@ def import_logs(
         files, out, obs=obs, action=action, reward=reward, episode=episode, time=time, prob=prob,
         terminated=terminated, truncated=truncated, next_obs=next_obs, labels=labels,
         spaces=described.as_declared() if described else None, episode_steps=episode_steps,
-        decimal=decimal, time_format=time_format, encoding=encoding,
+        decimal=decimal, time_format=time_format, encoding=encoding, max_gap=max_gap,
+        across_files=across_files, ends_are_terminal=ends_are_terminal,
     )  # fmt: skip
-    episodes = "1 episode" if imported.episodes == 1 else f"{imported.episodes:,} episodes"
-    print(f"Wrote {imported.steps:,} steps in {episodes} to {out}.")
+    names = ", ".join(map(str, imported.files[:10])) + ", ..." * (len(imported.files) > 10)
+    print(
+        f"Read {_count(imported.rows, 'row')} from {_count(len(imported.files), 'file')}: {names}"
+    )
+    for file, reason in imported.files_left_out.items():
+        print(f"Left out {file}: {reason}.")
+    for reason, rows in imported.rows_left_out.items():
+        print(f"Left out {_count(rows, 'row')}: {reason}.")
+    steps, episodes = _count(imported.steps, "step"), _count(imported.episodes, "episode")
+    print(f"Wrote {steps} in {episodes} to {out}.")
     print(f"Observation space: {imported.observation_space}")
     print(f"Action space: {imported.action_space}")
     for column, words in imported.labels.items():
         print(f"{column}: {', '.join(f'{i} is {word}' for i, word in enumerate(words))}")
     if described is None:
         print("The spaces are inferred from the log. Pass --spaces if your env has others.")
-    if described is None and obs is None and imported.action_space.dtype.kind == "f":
-        print("RLlib logs actions on a scale of -1 to 1. With --spaces, they get the env's scale.")
+    for note in imported.notes:
+        print(note)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

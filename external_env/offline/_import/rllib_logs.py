@@ -1,6 +1,7 @@
 """Reads what RLlib's ``output=`` has written: JSON on its old API stack, and Parquet on the new."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,121 +10,122 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import tree
+from gymnasium.spaces import flatdim
 
+from external_env._core.layout import Layout
 from external_env._core.messages import describe
 from external_env.errors import ConfigurationError
-from external_env.offline._import.steps import RawRows
+from external_env.offline._import.arrays import decompressed, episode_state
+from external_env.offline._import.files import is_parquet
+from external_env.offline._import.store import Rows
+
+_NESTS = {"obs": "obs", "new_obs": "next_obs", "actions": "action", "rewards": "reward"}
+_USED = *_NESTS, "t", "terminateds", "truncateds", "dones", "action_logp", "action_prob"
 
 
-def read(file: Path) -> Iterator[RawRows]:
-    try:
-        done = 0
-        for columns in (
-            _json_batches(file) if file.suffix.lower() != ".parquet" else _parquet_batches(file)
-        ):
-            yield (rows := _rows(file, columns, done))
-            done += len(rows.rewards)
-    except ConfigurationError:
-        raise
-    except Exception as error:
-        raise ConfigurationError(
-            f"{file} is not a log of RLlib's ({describe(error)}). For any other table, name its "
-            "columns with --obs, --action and --reward."
-        ) from error
+def read(files: list[Path], layouts: Any) -> Iterator[Rows]:
+    """Each row's time is its number in its episode, so that a step that comes twice is known."""
+    counts, starts, write = Counter[str](), set[Any](), None
+    for file in files:
+        try:
+            done = 0
+            for ids, columns in (_parquet_batches if is_parquet(file) else _json_batches)(file):
+                names, values = list(map(str, ids)), _values(columns, len(ids), layouts)
+                # One write makes many files. By default, it starts over with the first row.
+                if write != (write := (file.parent, file.name.rpartition("_")[0])):
+                    start = names[0], values["obs"][0].tobytes(), values["next_obs"][0].tobytes()
+                    counts, starts = Counter() if start in starts else counts, starts | {start}
+                if "t" not in columns:
+                    columns["t"] = [counts.update([name]) or counts[name] for name in names]
+                lines, done = done + 1 + np.arange(len(ids)), done + len(ids)
+                yield Rows(file, lines, pa.array(names), [np.array(columns["t"], float)], values)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{file} {error}") from None
+        except Exception as error:
+            raise ConfigurationError(
+                f"{file} cannot be read as a log of RLlib's ({describe(error)}). For any other "
+                "table, name its columns with --obs, --action and --reward."
+            ) from error
 
 
-def _json_batches(file: Path) -> Iterator[dict[str, Any]]:
-    from ray.rllib.offline.json_reader import from_json_data
-
+def _json_batches(file: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     with file.open(encoding="utf-8-sig") as lines:
-        for line in filter(str.strip, lines):
-            batch = from_json_data(json.loads(line), None)
-            batches = list(getattr(batch, "policy_batches", {"": batch}).values())
-            if len(batches) > 1 or np.any(batches[0].get("agent_index", 0)):
-                raise ConfigurationError(f"{file} has many agents, and only one can be imported.")
-            yield dict(batches[0])
+        for batch in map(json.loads, filter(str.strip, lines)):
+            own, *others = batch.get("policy_batches", {"": batch}).values()
+            if others or np.any(decompressed(own.get("agent_index", 0))):
+                raise ConfigurationError("has many agents, and only one can be imported.")
+            columns = {name: decompressed(_stacked(own[name])) for name in _USED if name in own}
+            yield decompressed(own["eps_id"]), columns
 
 
-def _parquet_batches(file: Path) -> Iterator[dict[str, Any]]:
-    from ray.rllib.utils.compression import unpack_if_needed
-
+def _parquet_batches(file: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     with pyarrow.parquet.ParquetFile(file) as opened:
-        for batch in opened.iter_batches(1024):
-            if batch.schema.names == ["item"]:
-                yield from map(_episode, batch["item"].to_pylist())
+        has_episodes = opened.schema_arrow.names == ["item"]
+        for rows in (each.to_pydict() for each in opened.iter_batches(1 if has_episodes else 256)):
+            if has_episodes:
+                yield _episode(episode_state(rows["item"][0]))
             else:
-                yield {
-                    name: own if name == "eps_id" else _stacked(list(map(unpack_if_needed, own)))
-                    for name, own in batch.to_pydict().items()
-                    if name in _USED
-                }
+                used = {name: [*map(decompressed, rows[name])] for name in _USED if name in rows}
+                yield rows["eps_id"], {name: _stacked(own) for name, own in used.items()}
 
 
-_USED = (
-    "eps_id",
-    "obs",
-    "new_obs",
-    "actions",
-    "rewards",
-    "terminateds",
-    "truncateds",
-    "action_logp",
-)
+def _episode(state: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def column(buffer: dict[str, Any], first: int = 0, last: int | None = None) -> Any:
+        rows = slice(buffer["lookback"] + first, last)
+        return tree.map_structure(lambda leaf: leaf[rows], _stacked(buffer["data"]))
+
+    count, seen = len(column(state["rewards"])), state["observations"]
+    buffers, is_last = state | (state["extra_model_outputs"] or {}), np.arange(count) == count - 1
+    columns = {n: column(buffers[n]) for n in ("actions", "rewards", "action_logp") if n in buffers}
+    columns |= {"obs": column(seen, 0, -1), "new_obs": column(seen, 1)}
+    columns |= {f"{end}s": is_last & state[f"is_{end}"] for end in ("terminated", "truncated")}
+    return [state["id_"]] * count, columns | {"t": state["t_started"] + np.arange(count)}
 
 
-def _stacked(values: list[Any]) -> Any:
-    if isinstance(values[0], dict | tuple):
-        return tree.map_structure(lambda *leaves: np.array(leaves), *values)
-    return np.array(values)
+def _stacked(rows: Any) -> Any:
+    """Returns a nest of arrays, from a list of each row's values or a dict of such lists."""
+    if isinstance(rows, dict) and b"nd" in rows:
+        raise ConfigurationError("holds pickled objects, and only arrays of numbers are loaded.")
+    if isinstance(rows, dict):
+        return {name: _stacked(each) for name, each in rows.items()}
+    if not isinstance(rows, list):
+        return rows
+    if isinstance(first := rows[0], dict):
+        return _stacked({name: [row[name] for row in rows] for name in first})
+    if isinstance(first, list | tuple) and any(isinstance(x, np.ndarray | dict) for x in first):
+        return [_stacked(list(each)) for each in zip(*rows, strict=True)]
+    return np.asarray(rows)
 
 
-def _episode(packed: bytes) -> dict[str, Any]:
-    import msgpack
-    import msgpack_numpy
-    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-
-    episode = SingleAgentEpisode.from_state(
-        msgpack.unpackb(packed, object_hook=msgpack_numpy.decode)
-    )
-    episode = episode if episode.is_numpy else episode.to_numpy()
-    count, is_last = len(episode), np.arange(len(episode)) == len(episode) - 1
-    columns = {
-        "eps_id": [episode.id_] * count,
-        "t": episode.t_started + np.arange(count),
-        "obs": episode.get_observations(slice(0, count)),
-        "new_obs": episode.get_observations(slice(1, count + 1)),
-        "actions": episode.get_actions(),
-        "rewards": episode.get_rewards(),
-        "terminateds": is_last & episode.is_terminated,
-        "truncateds": is_last & episode.is_truncated,
-    }
-    if "action_logp" in episode.extra_model_outputs:
-        columns["action_logp"] = episode.get_extra_model_outputs("action_logp")
-    return columns
+def _values(columns: dict[str, Any], count: int, layouts: Any) -> dict[str, np.ndarray]:
+    if not layouts and any(each.dtype.kind == "f" for each in tree.flatten(columns["actions"])):
+        raise ConfigurationError(
+            "has continuous actions, which RLlib logs on a scale from -1 to 1 if they are bounded. "
+            "Pass --spaces, so that they get your env's scale."
+        )
+    values, columns = {}, {"new_obs": (), "action_prob": np.full(count, np.nan), **columns}
+    for name, role in _NESTS.items():
+        leaves = [np.reshape(each, (len(each), -1)) for each in tree.flatten(columns[name])]
+        values[role] = np.hstack([np.empty((count, 0)), *leaves])
+        if not np.isfinite(values[role]).all():
+            raise ConfigurationError(f"has NaN or infinity in {name}.")
+        if layouts and role != "reward":
+            layout = layouts.action if role == "action" else layouts.observation
+            values[role] = _in_order_of(layout, values[role])
+    logps = columns["action_logp"] if "action_logp" in columns else np.log(columns["action_prob"])
+    for role, name in ("terminated", "dones"), ("truncated", ""):
+        values[role] = np.full(count, columns.get(f"{role}s", columns.get(name, False)), bool)
+    return values | {"logp": np.ravel(logps)}
 
 
-def _rows(file: Path, columns: dict[str, Any], done: int) -> RawRows:
-    count = len(columns["rewards"])
-
-    def matrix(name: str) -> Any:
-        leaves = [
-            np.asarray(leaf, float).reshape(count, -1) for leaf in tree.flatten(columns[name])
-        ]
-        return np.hstack(leaves)
-
-    def flags(*names: str) -> np.ndarray:
-        return np.asarray(next((columns[n] for n in names if n in columns), np.zeros(count)), bool)
-
-    return RawRows(
-        file,
-        done + 1 + np.arange(count),
-        pa.array([str(each) for each in columns["eps_id"]]),
-        matrix("t")[:, 0] if "t" in columns else None,
-        matrix("obs"),
-        matrix("actions"),
-        matrix("rewards")[:, 0],
-        matrix("action_logp")[:, 0] if "action_logp" in columns else None,
-        flags("terminateds", "dones"),
-        flags("truncateds"),
-        matrix("new_obs") if "new_obs" in columns else None,
-    )
+def _in_order_of(layout: Layout, values: np.ndarray) -> np.ndarray:
+    """RLlib sorts the keys of a Dict, and its old API stack logs a category as a one-hot vector."""
+    is_one_hot, parts = values.shape[1] != sum(leaf.size for leaf in layout.leaves), {}
+    if is_one_hot and values.shape[1] != flatdim(layout.space):
+        return values
+    for i, leaf in ((i, layout.leaves[i]) for i in layout.sorted_order()):
+        parts[i], values = np.hsplit(values, [flatdim(leaf.space) if is_one_hot else leaf.size])
+        if is_one_hot and leaf.is_categorical:
+            counts, ones = np.ravel(leaf.high - leaf.low + 1), parts[i].nonzero()[1]
+            parts[i] = ones.reshape(len(values), -1) - counts.cumsum() + counts + leaf.low.ravel()
+    return np.hstack([parts[i] for i in sorted(parts)])

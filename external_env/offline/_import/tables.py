@@ -1,111 +1,148 @@
-"""Reads the named columns of a CSV or Parquet file, in batches."""
+"""Reads the named columns of CSV and Parquet files in batches, and loses no row on the way."""
 
 import csv
+import glob
+import io
 import itertools
-import operator
-from collections.abc import Iterator, Sequence
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet
 
 from external_env._core.messages import nearest
 from external_env.errors import ConfigurationError
+from external_env.offline._import.cells import Cells, key
+from external_env.offline._import.files import is_parquet
 
-ROWS_AT_ONCE = 32_768
-_SEPARATORS = ",;\t|"
-_MOST_LINES_ABOVE_HEADER = 100
-
-Rows = tuple[np.ndarray, list[Any]]
-"""Each row's line number, and an Arrow array for each column that was asked for."""
-
-
-def key(name: str) -> str:
-    return " ".join(name.casefold().split())
-
-
-def read(file: Path, names: Sequence[str], encoding: str) -> Iterator[Rows]:
-    try:
-        if file.suffix.lower() in (".parquet", ".pq"):
-            yield from _read_parquet(file, names)
-        else:
-            with file.open(encoding=encoding, newline="") as opened:
-                yield from _read_csv(opened, file, names)
-    except (UnicodeError, LookupError) as error:
-        raise ConfigurationError(
-            f"{file} cannot be read as {encoding} text ({error}). Name its encoding, as in "
-            "--encoding cp1252 or --encoding utf-16."
-        ) from error
-    except (OSError, csv.Error, pa.ArrowException) as error:
-        raise ConfigurationError(f"Cannot read {file}: {error}") from error
+CELLS_AT_ONCE = 2**18
+_QUOTE = "has a cell that starts with a quote and does not end with one. Close or remove the quote."
+_CELLS = "has {} cells, unlike the header. Mend the line, or quote cells that hold the separator."
+# Even in strict mode, DuckDB stops without an error at a quote that is never closed. So each row
+# must be followed by the next line, and the copy has an extra empty row at both ends. Two stray
+# quotes make a valid cell, whose first and last lines hold a whole row's separators.
+_QUERY = r"""
+    SELECT if(is_lost AND c{width} IS NOT NULL, next, line) AS line, CASE WHEN is_lost THEN 'quote'
+        WHEN next > numbered.line + 1
+            AND list_bool_or([contains(c, chr(10)) AND len(split(
+            regexp_replace(c, '(?s)\n.*\n', ''), $mark)) > {width} FOR c IN [{cells}]]) THEN 'quote'
+        WHEN regexp_full_match(text, '[\s' || $mark || ']*') THEN 'empty'
+        WHEN text = $header THEN 'a repeated header'
+        WHEN $end - next < 3 AND regexp_full_match(c1, '(?i)(grand )?totals?:?|sum') THEN 'a total'
+        WHEN c{width} IS NULL OR more IS NOT NULL OR trim(concat({unnamed})) <> ''
+        THEN list_count([{cells}, more])::VARCHAR END AS kind, {chosen}
+    FROM (SELECT *, concat_ws($mark, {cells}, more) AS text,
+        line + len(split(text, chr(10))) AS next,
+        lead(line) OVER () IS DISTINCT FROM next AND line < $end AS is_lost
+    FROM read_csv($file, delim = $mark, columns = $columns, quote = '"', escape = '"',
+        header = false, auto_detect = false, strict_mode = true, parallel = false,
+        null_padding = true, nullstr = chr(1), buffer_size = 4194304)) AS numbered"""
 
 
-def _places(header: Sequence[str], names: Sequence[str], file: Path) -> list[int]:
-    keys = list(map(key, header))
-    for name in names:
-        if key(name) not in keys:
+class Tables:
+    """Reads the same columns of many files, and counts the rows that hold no data."""
+
+    def __init__(self, names: list[str], encoding: str, database: Any, folder: Path) -> None:
+        self._names, self._encoding, self._database = names, encoding, database
+        self._copy, self.left_out, self.separators = folder / "copy", Counter[str](), set[str]()
+
+    def read(self, file: Path) -> Iterator[dict[str, Cells]]:
+        try:
+            for lines, arrays in (self._parquet if is_parquet(file) else self._csv)(file):
+                named = zip(self._names, arrays, strict=True)
+                yield {name: Cells(file, name, lines, each) for name, each in named}
+        except (UnicodeError, LookupError) as error:
             raise ConfigurationError(
-                f"{file} has no column {name!r}.{nearest(name, header)} Its columns are "
-                f"{list(header)[:30]}."
-            )
-        if keys.count(key(name)) > 1 and list(header).count(name) != 1:
-            raise ConfigurationError(f"{file} has two columns called {name!r}. Rename one.")
-    return [header.index(name) if name in header else keys.index(key(name)) for name in names]
+                f"{file} cannot be read as {self._encoding} text ({error}). Name its encoding, as "
+                "in --encoding cp1252 or --encoding utf-16."
+            ) from error
+        except (OSError, csv.Error, pa.ArrowException, duckdb.Error) as error:
+            if line := re.search(r"Original Line: (\d+)", str(error)):
+                problem = _CELLS.format("extra") if "Number of Columns" in str(error) else _QUOTE
+                raise ConfigurationError(f"{file}, line {line[1]}, {problem}") from error
+            raise ConfigurationError(f"Cannot read {file}: {error}") from error
+
+    def _parquet(self, file: Path) -> Iterator[tuple[np.ndarray, list[Any]]]:
+        with pyarrow.parquet.ParquetFile(file, buffer_size=2**14, pre_buffer=False) as opened:
+            header, done = opened.schema_arrow.names, 0
+            chosen = [header[i] for i in self._places(header, file)]
+            first = next(opened.iter_batches(1, columns=chosen), None)
+            size = max(32, 4 * CELLS_AT_ONCE // max(first.nbytes if first else 0, 32))
+            for batch in opened.iter_batches(size, columns=[*{*chosen}], use_threads=False):
+                yield done + 1 + np.arange(len(batch)), [batch[name] for name in chosen]
+                done += len(batch)
+
+    def _csv(self, file: Path) -> Iterator[tuple[np.ndarray, list[Any]]]:
+        """DuckDB gives no line numbers, so it reads a copy whose first column holds them."""
+        text = io.TextIOWrapper(pa.input_stream(file), self._encoding)
+        with text, self._copy.open("w", encoding="utf-8", newline="") as copy:
+            first, mark, header, width = self._header(top := list(itertools.islice(text, 100)))
+            places, blank, empty = self._places(header, file), f"{mark} \t\n", mark * width
+            for end, line in enumerate(itertools.chain([""], top[first:], text, [""]), first):
+                line = mark + line.rstrip("\n") if line.strip(blank) else empty
+                copy.write(f"{end}{line}\n")
+        self.separators.add(mark)
+        cells = [f"c{i + 1}" for i in range(width)]
+        chosen, unnamed = [cells[i] for i in places], [*cells[_filled(header) :], "''"]
+        parts = {"cells": ",".join(cells), "chosen": ",".join(chosen), "unnamed": ",".join(unnamed)}
+        values = {"file": glob.escape(str(self._copy)), "mark": mark, "header": mark.join(header)}
+        columns = {"line": "BIGINT"} | dict.fromkeys([*cells, "more"], "VARCHAR")
+        # Without a limit, DuckDB keeps all that it has read. It needs buffers for each column.
+        self._database.execute(f"SET memory_limit = '{80 + width // 2}MB'")
+        query = _QUERY.format(width=width, **parts)
+        result = self._database.sql(query, params={**values, "end": end, "columns": columns})
+        for batch in result.to_arrow_reader(max(256, CELLS_AT_ONCE // width)):
+            for line, kind in map(dict.values, batch.select([0, 1]).drop_null().to_pylist()):
+                if kind == "quote" or kind.isdigit():
+                    problem = _QUOTE if kind == "quote" else _CELLS.format(kind)
+                    raise ConfigurationError(f"{file}, line {line}, {problem}")
+                self.left_out[kind] += first < line < end
+            if len(data := batch.filter(batch["kind"].is_null())):
+                yield data["line"].to_numpy(), data.columns[2:]
+
+    def _header(self, top: list[str]) -> tuple[int, str, list[str], int]:
+        """Returns the header's last line, the separator, the header, and the cells in a row."""
+        wanted, best = set(map(key, self._names)), (-1, False)
+        for start, mark in itertools.product(range(len(top) or 1), ",;\t|"):
+            reader = csv.reader(top[start : start + 9], delimiter=mark, skipinitialspace=True)
+            cells = next(reader, [])
+            if (fit := (len(wanted & set(map(key, cells))), len(cells) > 2)) > best:
+                best, header, found = fit, cells, (start + reader.line_num, mark)
+            if best[0] == len(wanted):
+                break
+        rows = [next(csv.reader([line], delimiter=found[1]), []) for line in top[found[0] :]]
+        rows = [row for row in rows if _filled(row)] or [header]
+        # R has no header for its row names. It quotes them but not numbers, or counts them from 1.
+        names, widths = [row[0] for row in rows if row], statistics.multimode(map(len, rows))
+        is_wider = widths == [len(header) + 1] == [max(map(_filled, rows))]
+        if is_wider and 1 < len({*names}) == len(rows):
+            is_quoted = top[found[0]][0] == '"' and top[found[0]].count('"') < 2 * widths[0]
+            is_counted = names == [str(i + 1) for i in range(len(names))]
+            is_time = re.search(r"(?i)step|time|date|^[tin]$", header[0])
+            if (is_quoted and names[0].isdigit()) or ((is_quoted or is_counted) and not is_time):
+                header = ["", *header]
+        # The rows may all end in a separator where the header does not, or the reverse.
+        width = len(header) if len(header) in widths else max(widths[0], _filled(header))
+        return *found, header, width
+
+    def _places(self, header: list[str], file: Path) -> list[int]:
+        header = [name if name.strip() else f"column {i + 1}" for i, name in enumerate(header)]
+        keys = list(map(key, header))
+        for name in self._names:
+            if key(name) not in keys:
+                hint = f"{nearest(name, header)} Its columns are {header[:30]}."
+                raise ConfigurationError(f"{file} has no column {name!r}.{hint}")
+            if keys.count(key(name)) > 1 and header.count(name) != 1:
+                raise ConfigurationError(f"{file} has two columns called {name!r}. Rename one.")
+        return [header.index(n) if n in header else keys.index(key(n)) for n in self._names]
 
 
-def _read_parquet(file: Path, names: Sequence[str]) -> Iterator[Rows]:
-    with pyarrow.parquet.ParquetFile(file) as opened:
-        header, done = opened.schema_arrow.names, 0
-        chosen = [header[i] for i in _places(header, names, file)]
-        for batch in opened.iter_batches(ROWS_AT_ONCE, columns=list(dict.fromkeys(chosen))):
-            yield done + 1 + np.arange(len(batch)), [batch[name] for name in chosen]
-            done += len(batch)
-
-
-def _read_csv(opened: Any, file: Path, names: Sequence[str]) -> Iterator[Rows]:
-    """The header is the first line in which one of the usual separators shows the most names."""
-    top, wanted = list(itertools.islice(opened, _MOST_LINES_ABOVE_HEADER)), set(map(key, names))
-    readings = [
-        (
-            number,
-            separator,
-            next(csv.reader([line], delimiter=separator, skipinitialspace=True), []),
-        )
-        for number, line in enumerate(top)
-        for separator in _SEPARATORS
-    ]
-    if not readings:
-        raise ConfigurationError(f"{file} is empty.")
-    number, separator, header = max(
-        readings, key=lambda r: (len(wanted & set(map(key, r[2]))), len(r[2]) > 1)
-    )
-    pick = operator.itemgetter(*_places(header, names, file))
-    width = max(i for i, name in enumerate(header) if name.strip()) + 1
-    reader = csv.reader(
-        itertools.chain(top[number + 1 :], opened), delimiter=separator, skipinitialspace=True
-    )
-    lines, rows = [], []
-    for row in reader:
-        line = number + 1 + reader.line_num
-        if not "".join(row).strip() or row == header:
-            continue
-        if len(row) < width or "".join(row[width:]).strip():
-            raise ConfigurationError(
-                f"{file}, line {line}, has {len(row)} cells, but the header has {width}. Remove "
-                "the line, or put quotes around cells that hold the separator."
-            )
-        lines.append(line)
-        rows.append(pick(row))
-        if len(rows) == ROWS_AT_ONCE:
-            yield _as_columns(lines, rows)
-            lines, rows = [], []
-    if rows:
-        yield _as_columns(lines, rows)
-
-
-def _as_columns(lines: list[int], rows: list[Any]) -> Rows:
-    columns = [pa.array(each, pa.string()) for each in zip(*rows, strict=True)]
-    return np.array(lines), list(map(pc.utf8_trim_whitespace, columns))
+def _filled(row: list[str]) -> int:
+    """Counts a row's cells, up to the last that is not empty."""
+    return max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)

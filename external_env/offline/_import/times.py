@@ -1,52 +1,99 @@
-"""What the time column says besides the order of the rows."""
+"""Reads dates and times of day, with one date format for the whole import."""
+
+import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-_UNITS_IN_A_SECOND = 1, 1e3, 1e6, 1e9
-# Unix times in the years 1973 and 2286.
-_EARLIEST, _LATEST = 1e8, 1e10
-_SUNDAY = 6
+from external_env.offline._import.cells import Cells, Readings, by_distinct
+
+_DAY = 86_400
+_PARTS = (
+    r"(?is)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<date>.*?)[\sT,_]*(?:(?P<clock>\d\d?"
+    r":\d\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\pZ*(?P<half>[AP]M)? ?(?P<zone>Z|UTC|GMT|[+-]"
+    r"\d\d(?::?\d\d)?)?)?$"
+)
+_ORDERS = "Ymd", "dmY", "mdY", "dmy", "mdy", "ymd", "dbY", "dby"
+_FORMATS = ["%" + f"{m}%".join(o) for o in _ORDERS for m in "-/." if o[0] + m != "m."]
+_FORMATS += ["%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y", "%d %b %y"]
+_FORMATS += ["%Y-%m", "%Y-%m-%d %H", "%Y-%m-%dT%H", "%m/%d", "%d/%m", ""]
+_DIGITS = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S", 15: "%Y%m%dT%H%M%S"}
+_HAS_YEAR = r"%[yYcx]|^[^%]+$"
 
 
-def unix_seconds(times: np.ndarray) -> np.ndarray:
-    """Reads Unix times in any usual unit. Other numbers only order the rows, and become NaN."""
-    scaled = [times / unit for unit in _UNITS_IN_A_SECOND]
-    return np.select([(each > _EARLIEST) & (each < _LATEST) for each in scaled], scaled, np.nan)
+class Times:
+    """Reads a column as Unix times. UTC is the default zone.
 
-
-class RepeatedHour:
-    """Notices local times that come twice when summer time ends, and so cannot be sorted.
-
-    In such a log, sorting by time mixes up the lines of that night, and no others.
+    Attributes:
+        is_local: Whether the times have no offset from UTC.
+        period: For times without a date or a year, the seconds after which they come again.
     """
 
-    def __init__(self) -> None:
-        self._directions: dict[bool, set[int]] = {True: set(), False: set()}
-        self._first: tuple[int, int] | None = None
+    def __init__(self, first: str, time_format: str | None) -> None:
+        formats = [each for each in _FORMATS if set(re.sub("%.", "", each)) <= set(first)]
+        formats = [_DIGITS.get(len(first.split()[0]), "")] if first[:8].isdigit() else formats
+        formats = ["%m/%d"] if re.match(r"\d\d/\d\d  \d", first) else formats  # EnergyPlus.
+        wanted = "a time that is written like the others. Pass --time-format, as in '%d/%m/%Y'"
+        self.readings = Readings([time_format] if time_format else formats, wanted)
+        is_whole = re.search(r"%[HIXTRc]|^[^%]+$", time_format or "")
+        self._parts = "(?s)(?P<date>.*)(?P<clock>)(?P<second>)(?P<half>)(?P<zone>)"
+        self._parts, self._zones = self._parts if is_whole else _PARTS, set[bool]()
+        self.year, self._year_jumps, self.period, self.is_local = 1900, 0, 0, True
 
-    def see(
-        self, seconds: np.ndarray, files: np.ndarray, lines: np.ndarray, next_lines: np.ndarray
-    ) -> None:
-        """Takes sorted rows, each with the line of the row that follows it in its episode."""
-        is_that_night, directions = _may_repeat(seconds), np.sign(next_lines - lines)
-        for key, seen in self._directions.items():
-            seen.update(np.unique(directions[is_that_night == key]).tolist())
-        if self._first is None and is_that_night.any():
-            row = is_that_night.argmax()
-            self._first = files[row], lines[row]
+    def read(self, cells: Cells) -> np.ndarray:
+        part = pc.extract_regex(cells.text, self._parts).field
 
-    @property
-    def place(self) -> tuple[int, int] | None:
-        """The file's number and the line at which that night starts, if an hour is repeated."""
-        is_mixed = {key: len(seen) > 1 for key, seen in self._directions.items()}
-        return self._first if is_mixed[True] and not is_mixed[False] else None
+        def seconds(text: Any, read: Any) -> np.ndarray:
+            return by_distinct(text, lambda texts: [read(each) if each else 0 for each in texts])
+
+        clock = seconds(pc.binary_join_element_wise(part("clock"), part("half"), ""), _clock)
+        cells.require(np.isfinite(clock), "a time of day from 00:00 to 24:00")
+        has_zone = np.asarray(pc.not_equal(part("zone"), ""))
+        self._zones = self._zones or {has_zone[0]}
+        cells.require(has_zone == min(self._zones), "like the first in having an offset or none")
+        if pc.any(pc.is_in(part("date"), pa.array(["02/29", "2/29", "29/02", "29/2"]))).as_py():
+            self.year = 1904
+
+        def dates(way: str) -> np.ndarray:
+            values = by_distinct(part("date"), lambda texts: self._parse(way, texts))
+            days = np.abs(np.diff(values)) / _DAY * way.startswith("%y")
+            self._year_jumps += 2 * (days > 300).sum() - (days > 0).sum()
+            return values
+
+        clock += seconds(part("second"), lambda text: float(text.replace(",", ".")))
+        return self.readings.read(cells, dates) + clock - seconds(part("zone"), _offset)
+
+    def decide(self) -> None:
+        # 13/03/26 has its year last if, with the year first, the rows would be years apart.
+        if self._year_jumps > 0 and len(ways := self.readings.ways) > 1:
+            self.readings.ways = [way for way in ways if not way.startswith("%y")]
+        self.readings.require_one(
+            "--time-format", lambda s: f"{pd.Timestamp(int(s), unit='s'):%d %B %Y}"
+        )
+        self.is_local = not any(self._zones) and "%z" not in self.readings.ways[0]
+        if not re.search(_HAS_YEAR, way := self.readings.ways[0]):
+            self.period = 365 * _DAY if re.search("%[dj]", way) else _DAY
+
+    def _parse(self, way: str, texts: list[str]) -> Any:
+        if not re.search(_HAS_YEAR, way):
+            way, texts = f"%Y {way}", [f"{self.year} {each}" for each in texts]
+        try:
+            times = pd.to_datetime(texts, format=way, errors="coerce", utc=True)
+        except (ValueError, re.error):
+            return np.full(len(texts), np.nan)
+        return (times.values - np.datetime64(0, "s")) / np.timedelta64(1, "s")
 
 
-def _may_repeat(seconds: np.ndarray) -> np.ndarray:
-    """Clocks go back early on October's last Sunday, or on the first of November or April."""
-    times = pd.to_datetime(seconds, unit="s")
-    is_date = ((times.month == 10) & (times.day >= 25)) | (
-        times.month.isin([4, 11]) & (times.day <= 7)
-    )
-    return np.asarray(is_date & (times.dayofweek == _SUNDAY) & (times.hour < 4))
+def _clock(text: str) -> float:
+    hour, minute, half = int(text.split(":")[0]), int(text.split(":")[1][:2]), text[-2:].upper()
+    if minute > 59 or hour > (12 if half.isalpha() else 24):
+        return np.nan
+    return 60 * minute + 3600 * {"AM": hour % 12, "PM": hour % 12 + 12}.get(half, hour)
+
+
+def _offset(zone: str) -> int:
+    digits = re.sub(r"\D", "", zone).ljust(4, "0")
+    return (3600 * int(digits[:2]) + 60 * int(digits[2:])) * (-1 if zone[0] == "-" else 1)

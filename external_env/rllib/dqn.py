@@ -2,11 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+import torch
 from ray.rllib.algorithms import dqn
+from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from external_env.rllib._learning.replay import ReplayConfig, Replaying
 from external_env.rllib.learners import DQNLearner
+from external_env.rllib.masking import Q_VALUES
 from external_env.rllib.modules import DQNRLModule
 
 
@@ -25,6 +30,13 @@ class DQNConfig(ReplayConfig, dqn.DQNConfig):
 
 class DQN(Replaying, dqn.DQN):
     """It has RLlib's loss, and a replay buffer that follows the config's seed."""
+
+    def would_take(self, module_id: str, observations: Any, actions: np.ndarray) -> Any:
+        """A return stops before an action that is not the best one by the present weights."""
+        with torch.no_grad():
+            batch = convert_to_torch_tensor({Columns.OBS: observations})
+            values = self.get_module(module_id).compute_q_values(batch)[Q_VALUES]
+        return values.argmax(1).cpu().numpy() == actions
 
     @classmethod
     def get_default_config(cls) -> DQNConfig:

@@ -36,7 +36,8 @@ class ScaledRLModule(TorchRLModule):
         """``for_values`` scales a critic's outputs. Otherwise the learner scales the rewards."""
         scales_rewards = self.model_config.get("scale_rewards")
         self.value_scale = ValueScale() if scales_rewards and for_values else None
-        self.reward_scale = RewardScale() if scales_rewards and not for_values else None
+        size = self.model_config.get("scaled_reward_size", 1.0)
+        self.reward_scale = RewardScale(size) if scales_rewards and not for_values else None
         self.observation_scale = None
         if self.model_config.get("normalize"):
             self.observation_scale = ObservationScale.for_network(self, self.observation_space)
@@ -56,7 +57,7 @@ class ScaledRLModule(TorchRLModule):
         layers = [each for each in head.modules() if isinstance(each, torch.nn.Linear)]
         if layers and not self.model_config.get("head_fcnet_kernel_initializer"):
             for weights in layers[-1].parameters():
-                weights *= _FIRST_OUTPUTS
+                weights.mul_(_FIRST_OUTPUTS)
 
 
 class PPORLModule(ScaledRLModule, DefaultPPOTorchRLModule):

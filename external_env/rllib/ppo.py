@@ -16,6 +16,8 @@ from external_env.rllib.modules import PPORLModule
 class PPOConfig(ActorCriticConfig, ppo.PPOConfig):
     """RLlib's settings, with ``normalize`` and ``scale_rewards`` on, and no ``vf_clip_param``."""
 
+    minibatch_size: int | None
+
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or PPO)
         self.normalize = self.scale_rewards = True

@@ -33,8 +33,10 @@ _MASKED_MODULES = {
 }
 # Thirty years. By default, the old stack's learner thread dies after five minutes without data.
 _LEARNER_WAIT_S = 1e9
+# The old stack draws from its replay buffer one step at a time, so larger batches are slow.
+_OLD_REPLAY_BATCH = 64
 _USUAL_STEPS = 20_000
-_EXPLORING_SHARE = 0.2
+_EXPLORING_SHARE = 0.3
 # The learning rate does not fall to 0, since a run may be resumed for more steps.
 _LAST_SHARE_OF_RATE = 0.1
 
@@ -65,8 +67,8 @@ def recipe(
         normalize: Learn the observations' mean and deviation, and scale them by those. The
             scale is a layer of the network, so checkpoints and exported files hold it.
         scale_rewards: Learn the rewards' size too, so that their unit does not matter.
-        max_steps: How many steps are going to be trained on. DQN's exploration and PPO's learning
-            rate then fall over that many. It stops nothing.
+        max_steps: How many steps are going to be trained on. DQN's exploration, and its and PPO's
+            learning rate, then fall over that many. It stops nothing.
 
     Returns:
         A config that can be changed like any other.
@@ -160,6 +162,13 @@ def _on(stack: str, config: AlgorithmConfig) -> Any:
     )
 
 
+def _with_falling_rate(config: Any, stack: str, max_steps: int | None) -> Any:
+    if not max_steps:
+        return config
+    schedule = [[0, config.lr], [max_steps, config.lr * _LAST_SHARE_OF_RATE]]
+    return config.training(**{"lr" if stack == "new" else "lr_schedule": schedule})
+
+
 def _pg(stack: str, max_steps: int | None) -> _Recipe:
     return _on(stack, PGConfig()), {}
 
@@ -178,16 +187,16 @@ def _ppo(stack: str, max_steps: int | None) -> _Recipe:
         vf_loss_coeff=0.5,
         grad_clip=0.5,
     )
-    if max_steps:
-        schedule = [[0, config.lr], [max_steps, config.lr * _LAST_SHARE_OF_RATE]]
-        config.training(**{"lr" if stack == "new" else "lr_schedule": schedule})
-    return config, {"fcnet_hiddens": [64, 64]}
+    return _with_falling_rate(config, stack, max_steps), {"fcnet_hiddens": [64, 64]}
 
 
 def _dqn(stack: str, max_steps: int | None) -> _Recipe:
     config = _on(stack, DQNConfig()).training(
         lr=1e-3,
-        gamma=0.98,
+        gamma=0.99,
+        n_step="auto",
+        dueling=False,
+        scaled_reward_size=0.05,
         train_batch_size=128,
         target_network_update_freq=200,
         num_steps_sampled_before_learning_starts=500,
@@ -198,20 +207,22 @@ def _dqn(stack: str, max_steps: int | None) -> _Recipe:
     config.env_runners(rollout_fragment_length=8).reporting(min_sample_timesteps_per_iteration=400)
     exploring = max(1, round(_EXPLORING_SHARE * (max_steps or _USUAL_STEPS)))
     if stack == "new":
-        config.training(epsilon=[[0, 1.0], [exploring, 0.02]])
+        config.training(epsilon=[[0, 1.0], [exploring, 0.05]])
     else:
-        config.training(hiddens=[64])
+        config.training(hiddens=[64], train_batch_size=_OLD_REPLAY_BATCH)
         config.env_runners(
-            exploration_config={"epsilon_timesteps": exploring, "final_epsilon": 0.02}
+            exploration_config={"epsilon_timesteps": exploring, "final_epsilon": 0.05}
         )
-    return config, {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"}
+    network = {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"}
+    return _with_falling_rate(config, stack, max_steps), network
 
 
 def _sac(stack: str, max_steps: int | None) -> _Recipe:
     rates = {"actor": 1e-3, "critic": 3e-3, "entropy": 3e-3}
     network = {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"}
     config = _on(stack, SACConfig()).training(
-        initial_alpha=0.2,
+        initial_alpha=0.05,
+        scaled_reward_size=0.2,
         tau=0.02,
         gamma=0.98,
         num_steps_sampled_before_learning_starts=400,
@@ -227,7 +238,8 @@ def _sac(stack: str, max_steps: int | None) -> _Recipe:
         fusion = {"fusionnet_hiddens": [64], "fusionnet_activation": "relu"}
         return config.training(train_batch_size_per_learner=128), network | fusion
     config.training(
-        train_batch_size=128,
+        train_batch_size=_OLD_REPLAY_BATCH,
+        train_batch_size_per_learner=_OLD_REPLAY_BATCH,
         optimization_config={f"{name}_learning_rate": rate for name, rate in rates.items()},
     )
     return config.training(q_model_config=network, policy_model_config=network), {}
@@ -269,9 +281,9 @@ def _cloning(name: str, stack: str, max_steps: int | None) -> _Recipe:
 
 def _cql(stack: str, max_steps: int | None) -> _Recipe:
     like_sac, network = _sac("new", max_steps)
-    shared = "actor_lr", "critic_lr", "alpha_lr", "initial_alpha", "tau"
+    shared = "actor_lr", "critic_lr", "alpha_lr", "tau"
     config = _offline("CQL", stack).training(**{name: getattr(like_sac, name) for name in shared})
-    config.training(lr=None, bc_iters=10_000, num_actions=4, min_q_weight=1.0)
+    config.training(lr=None, initial_alpha=0.2, bc_iters=10_000, num_actions=4, min_q_weight=1.0)
     config.training(train_batch_size_per_learner=128, num_steps_sampled_before_learning_starts=1000)
     config.replay_buffer_config = like_sac.replay_buffer_config
     config.env_runners(rollout_fragment_length=25)

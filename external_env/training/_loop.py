@@ -125,18 +125,18 @@ def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: J
         waiting, problems = shut_down_all(algo)
         try:
             _curve.draw(run, stop_return, folder.curve)
-        except (ConfigurationError, OSError) as problem_with_curve:
-            _log.error("%s", problem_with_curve)
+        except (ConfigurationError, OSError) as error:
+            _log.error("%s", error)
         for problem in problems:
             _log.error("%s", problem)
-    error = loop.error or next(map(RecordingFailed, problems), None)
+    failure = loop.error or next(map(RecordingFailed, problems), None)
     if not is_saved:
-        error = error or OSError(f"Cannot save a checkpoint: {loop.status.checkpoint_problem}")
+        failure = failure or OSError(f"Cannot save a checkpoint: {loop.status.checkpoint_problem}")
     return Outcome(
         None if stop_return is None else goal.reached(loop.progress),
         stopped_by if is_saved and not problems else "error",
         loop.status.steps_dropped + (0 if run.settings.recording else waiting),
-        error,
+        failure,
         is_saved,
     )
 

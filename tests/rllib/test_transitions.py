@@ -38,13 +38,14 @@ def test_the_latest_steps_are_drawn_with_their_own_returns(episodes, size, n_ste
     buffer, chunks = TransitionBuffer(capacity, seed=0), list(chunks_in_turn(episodes, size))
     buffer.add(chunks)
     config = recipe("dqn").training(n_step=n_step, gamma=0.5, train_batch_size=600)
-    batch = buffer.sample(config)["default_policy"]
+    batch = buffer.sample(config, lambda _, seen, actions: actions != 4)["default_policy"]
     stored = [tuple(row) for chunk in chunks for row in chunk.get_observations()[:-1]]
     assert set(map(tuple, batch["obs"])) == set(stored[-capacity:])
     for row in batch.rows():
         n, t = map(int, row["obs"])
         is_logged, terminates = episodes[n]
-        stop = min(t + n_step, t + 1 + [*is_logged[t + 1 :], True].index(True))
+        is_cut = [logged or u == 4 for u, logged in enumerate(is_logged)]
+        stop = min(t + n_step, t + 1 + [*is_cut[t + 1 :], True].index(True))
         assert row["rewards"] == sum((10 * n + u) * 0.5 ** (u - t) for u in range(t, stop))
         assert (row["actions"], row["n_step"], list(row["new_obs"])) == (t, stop - t, [n, stop])
         assert row["terminateds"] == (terminates and stop == len(is_logged))

@@ -149,7 +149,7 @@ def test_a_warm_start_acts_as_its_source_did(first_run, tmp_path, algo, stack):
 def test_a_resumed_run_meets_new_scenarios_and_needs_no_sigusr1(private_ray, tmp_path, monkeypatch):
     monkeypatch.delattr(signal, "SIGUSR1")
     firsts = []
-    for steps in 400, 800:
+    for steps in 1000, 2000:
         plants.FIRST_LEVELS.clear()
         assert train(serving=TANK, out=tmp_path, max_steps=steps)["steps"] == steps
         firsts.append(set(plants.FIRST_LEVELS))
@@ -166,7 +166,7 @@ def test_agents_get_the_policies_that_the_settings_name(private_ray, api_stack, 
     train(policies=policies, out=tmp_path / "run", **options)
     weights = Checkpoint.read(tmp_path / "run").weights()
     assert (3, 1) in map(np.shape, weights["left"].values())
-    assert (256, 1) in map(np.shape, weights["right"].values())
+    assert (64, 1) in map(np.shape, weights["right"].values())
     with pytest.raises(ConfigurationError, match="'blue-1' has no policy"):
         train(policies={"left": ["red"]}, out=tmp_path / "other", **options)
 

@@ -60,7 +60,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     },
     "dqn": {
         **{"n_step": 3, "tau": 0.4, "target_network_update_freq": STEPS + 1, "grad_clip": 0.5},
-        "td_error_loss_fn": "huber",
+        **{"td_error_loss_fn": "huber", "dueling": True},
     },
     "sac": {"n_step": 2, "tau": 0.3, "initial_alpha": 0.4, "target_network_update_freq": 0},
     "appo": _VTRACE

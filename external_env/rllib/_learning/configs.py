@@ -46,6 +46,7 @@ class ScalingConfig(AlgorithmConfig):
 class ActorCriticConfig(ScalingConfig):
     """What PG, PPO, APPO and IMPALA share."""
 
+    simple_optimizer: Any
     own_settings = (*ScalingConfig.own_settings, "lambda_", "vf_loss_coeff", "max_logged_steps")
 
     def __init__(self, algo_class: type | None = None) -> None:

@@ -21,14 +21,33 @@ from external_env.rllib._learning.training_step import (
 from external_env.rllib._learning.transitions import TransitionBuffer
 
 _DEFAULT_BUFFER = "PrioritizedEpisodeReplayBuffer"
+_AUTO_STEPS = 3
 
 
 class ReplayConfig(ScalingConfig):
-    """Fits the default buffer to the stack and the agents. ``alpha=0`` means no priorities."""
+    """Fits the default buffer to the stack and the agents. ``alpha=0`` means no priorities.
+
+    ``training(...)`` also takes ``scaled_reward_size``, the root mean square that ``scale_rewards``
+    gives the rewards, and ``n_step="auto"``.
+    """
+
+    own_settings = (*ScalingConfig.own_settings, "scaled_reward_size")
+    replay_buffer_config: dict[str, Any]
+    n_step: Any
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class)
+        self.scaled_reward_size = 1.0
+
+    @property
+    def _model_config_auto_includes(self) -> dict[str, Any]:
+        return super()._model_config_auto_includes | {"scaled_reward_size": self.scaled_reward_size}
 
     def validate(self) -> None:
         if self.get("num_atoms", 1) > 1:
             self.scale_rewards = False  # v_min and v_max give the scale, in the user's units.
+        if self.n_step == "auto":  # RLlib's buffers would add up the rewards of random actions too.
+            self.n_step = _AUTO_STEPS if self.replays_arrays() else 1
         if self.replay_buffer_config["type"] == _DEFAULT_BUFFER and not self.replays_arrays():
             self.replay_buffer_config = self._fitted(dict(self.replay_buffer_config))
         super().validate()
@@ -76,9 +95,13 @@ class Replaying(Algorithm):
             self._store()
         if self._stored_steps:
             for _ in range(updates):
-                update(self, batch=self.local_replay_buffer.sample(config))
+                update(self, batch=self.local_replay_buffer.sample(config, self.would_take))
             sync_weights(self)
         return None
+
+    def would_take(self, module_id: str, observations: Any, actions: np.ndarray) -> Any:
+        """Returns for each action whether a return of several steps may go on through it."""
+        return True
 
     def train_with_rllibs_buffer(self) -> Any:
         return super().training_step()

@@ -118,15 +118,20 @@ class RewardScale(Scale):
     """Divides rewards by their typical size, for algorithms that learn action values.
 
     Nothing is subtracted, since that would reward or punish the end of an episode.
+
+    Args:
+        size: The root mean square that the rewards get. Zeros are left out of it, or a rare reward
+            would become huge.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, size: float = 1.0) -> None:
         super().__init__(1)
+        self._size = size
 
     @property
     def unit(self) -> float:
-        """The root mean square of the rewards. Zeros are left out, or a rare one would be huge."""
-        return math.hypot(self.mean.item(), self.deviation.item()) or 1.0
+        """What the rewards are divided by."""
+        return math.hypot(self.mean.item(), self.deviation.item()) / self._size or 1.0
 
     def forward(self, rewards: torch.Tensor) -> torch.Tensor:
         """Learns from the rewards, and returns them scaled."""

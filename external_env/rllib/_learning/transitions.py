@@ -1,6 +1,7 @@
 """A replay buffer of arrays, which hands the new API stack's learner a ready batch."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from external_env.rllib._actions import ACTION_LOGGED
 
 _SUCCESSOR = "successor"
 _NONE = -1
+
+WouldTake = Callable[[Any, np.ndarray], Any]
 
 
 class _Ring:
@@ -51,24 +54,30 @@ class _Ring:
         while self._last_of_open and next(iter(self._last_of_open.values())) < oldest:
             del self._last_of_open[next(iter(self._last_of_open))]
 
-    def sample(self, size: int, n_step: int, gamma: float, rng: np.random.Generator) -> SampleBatch:
+    def sample(
+        self, size: int, n_step: int, gamma: float, would_take: WouldTake, rng: np.random.Generator
+    ) -> SampleBatch:
         columns = self._columns
         first = last = rng.integers(min(self._count, self._capacity), size=size)
         rewards, lengths = columns[Columns.REWARDS][first], np.ones(size, np.float32)
         for steps in range(1, n_step):
             successors = columns[_SUCCESSOR][last]
-            goes_on = successors != _NONE
-            last = np.where(goes_on, successors % self._capacity, last)
+            goes_on = (successors != _NONE) & (lengths == steps)
+            after = np.where(goes_on, successors % self._capacity, last)
+            goes_on &= would_take(
+                self._rows(Columns.OBS, after), self._rows(Columns.ACTIONS, after)
+            )
+            last = np.where(goes_on, after, last)
             rewards += goes_on * np.float32(gamma**steps) * columns[Columns.REWARDS][last]
             lengths += goes_on
         rows = {Columns.OBS: first, Columns.ACTIONS: first}
         rows |= {Columns.NEXT_OBS: last, Columns.TERMINATEDS: last}
-        batch = {
-            name: tree.map_structure(lambda each, at=at: each[at], columns[name])
-            for name, at in rows.items()
-        }
+        batch = {name: self._rows(name, at) for name, at in rows.items()}
         weights = np.ones(size, np.float32)
         return SampleBatch(batch, rewards=rewards, n_step=lengths, weights=weights)
+
+    def _rows(self, name: str, rows: np.ndarray) -> Any:
+        return tree.map_structure(lambda each: each[rows], self._columns[name])
 
     def _make_room(self, new: dict[str, Any], count: int) -> None:
         """The arrays double as they fill, since a large capacity is seldom reached."""
@@ -96,11 +105,17 @@ class TransitionBuffer:
                     ring = self._rings.setdefault(name, _Ring(self._capacity))
                     ring.add((episode.id_, agent), chunk if chunk.is_numpy else chunk.to_numpy())
 
-    def sample(self, config: Any) -> MultiAgentBatch:
-        """Returns a train batch for each policy, by that policy's own ``n_step`` and ``gamma``."""
+    def sample(self, config: Any, would_take: Callable[..., Any]) -> MultiAgentBatch:
+        """Returns a train batch for each policy, by that policy's own ``n_step`` and ``gamma``.
+
+        Args:
+            would_take: Takes a policy's id, observations and actions. A return of several steps
+                stops before an action for which it gives False.
+        """
         size, batches = config.total_train_batch_size, {}
         for name, ring in self._rings.items():
             own = config.get_config_for_module(name)
             n_step = own.n_step if isinstance(own.n_step, int) else self._rng.integers(*own.n_step)
-            batches[name] = ring.sample(size, n_step, own.gamma, self._rng)
+            takes = functools.partial(would_take, name)
+            batches[name] = ring.sample(size, n_step, own.gamma, takes, self._rng)
         return MultiAgentBatch(batches, size)

@@ -53,7 +53,7 @@ class ScalingPolicy:
         if config.get("scale_rewards") and self.scales_values:
             self.value_scale = ValueScale()
         elif config.get("scale_rewards"):
-            self.reward_scale = RewardScale()
+            self.reward_scale = RewardScale(config["scaled_reward_size"])
         scales = {n: getattr(self, n) for n in ("observation_scale", "reward_scale", "value_scale")}
         for model in self.model_gpu_towers:
             for name, scale in scales.items():
@@ -62,7 +62,7 @@ class ScalingPolicy:
         for model in self._target_models():
             vars(model).update(scales)
         for model in *self.model_gpu_towers, *self._target_models():
-            model.__class__ = _scaled(type(model))
+            model.__class__ = _scaled(model.__class__)
 
     def learn_scale(self, batch: Any, is_real: Any = ...) -> None:
         if self.observation_scale is not None:

@@ -47,6 +47,9 @@ def import_logs(
     ends_are_terminal: Annotated[
         bool, typer.Option("--ends-are-terminal", help="Take each episode's end as terminated.")
     ] = False,
+    normalize_actions: Annotated[
+        bool | None, typer.Option(help="The setting with which RLlib wrote its logs.")
+    ] = None,
 ) -> None:
     """Turn existing logs into a recording, to train on or to estimate from.
 
@@ -64,6 +67,7 @@ def import_logs(
         spaces=described.as_declared() if described else None, episode_steps=episode_steps,
         decimal=decimal, time_format=time_format, encoding=encoding, max_gap=max_gap,
         across_files=across_files, ends_are_terminal=ends_are_terminal,
+        normalize_actions=normalize_actions,
     )  # fmt: skip
     names = ", ".join(map(str, imported.files[:10])) + ", ..." * (len(imported.files) > 10)
     print(

@@ -62,6 +62,7 @@ def import_logs(
     max_gap: float | None = None,
     across_files: str | None = None,
     ends_are_terminal: bool = False,
+    normalize_actions: bool | None = None,
 ) -> Imported:
     """Turns CSV or Parquet tables, or the logs of RLlib's ``output=``, into a recording.
 
@@ -91,6 +92,8 @@ def import_logs(
             numeric time. By default it follows from the usual interval between rows.
         across_files: ``"join"`` if episodes go on from file to file, or ``"separate"`` if not.
         ends_are_terminal: Whether an episode that no column marks as truncated has terminated.
+        normalize_actions: For RLlib's logs, the setting with which they were written. By default
+            it is taken to be true, unless the actions look like the env's own.
 
     Returns:
         What was read, what was left out, and what was written.
@@ -107,7 +110,7 @@ def import_logs(
     given |= {"prob": prob, "terminated": terminated, "truncated": truncated, "next_obs": next_obs}
     columns, out = {role: _listed(names) for role, names in given.items()}, Path(out)
     settings = decimal, time_format, encoding, max_gap, across_files, ends_are_terminal
-    options = Options(columns, _listed(labels), episode_steps, *settings)
+    options = Options(columns, _listed(labels), episode_steps, *settings, normalize_actions)
     if out.is_file() or files_in(out):
         raise ConfigurationError(f"{out} is a file, or holds a recording. Choose another --out.")
     try:
@@ -149,10 +152,14 @@ def _convert(
         stored = store.Store(rllib_logs.read(files, layouts), folder, obs_type)
         options = replace(options, across_files=options.across_files or "join")
     given = given or spaces.infer(stored, options, reader.counts)
-    writer = steps.StepWriter(stored, given, options)
+    scale, notes = None, list[str]()
+    if not options.columns["obs"]:
+        layout = given.layouts[ONLY_AGENT].action
+        scale, notes = rllib_logs.action_scale(stored, layout, options.normalize_actions)
+    writer = steps.StepWriter(stored, given, options, scale)
     copies = order.sort(database, stored, options, reader.times)
     writer.left_out["a copy of another row"] = copies
-    notes = writer.write(order.outcomes(database, stored, options), folder)
+    notes += writer.write(order.outcomes(database, stored, options), folder)
     skipped, written = reader.tables.left_out, (writer.steps, writer.episodes, *given.as_declared())
     rows, left_out = stored.count + skipped.total(), dict(skipped + writer.left_out)
     return Imported(*written, reader.words, files, {}, rows, left_out, notes)

@@ -128,3 +128,49 @@ def test_a_pickles_code_never_runs(tmp_path, kind, place):
     else:
         assert import_logs(file, tmp_path / "out").episodes == 1
     assert [(tmp_path / each).exists() for each in ("control", "ran")] == [True, False]
+
+
+def import_actions(tmp_path, actions, space, **options):
+    """Returns the result, and the recorded steps, for a log with these actions."""
+    count, seen = len(actions), np.arange(len(actions) + 1)[:, None].tolist()
+    columns = {"eps_id": [7] * count, "obs": seen[:-1], "new_obs": seen[1:], "rewards": [1] * count}
+    columns |= {"actions": np.c_[actions].tolist(), "action_logp": [-1] * count}
+    file, out = write_json(tmp_path, dones=[False] * count, **columns), tmp_path / "out"
+    result = import_logs(file, out, spaces=(space, Box(0, 999, (1,))), **options)
+    return result, list(Recording(out))
+
+
+DRAWN = np.random.default_rng(0).normal(size=200)
+
+
+@pytest.mark.parametrize(
+    ("actions", "space"),
+    [
+        ([17.5, 20.0], Box(15, 25, (1,))),
+        (20 + 4 * DRAWN, Box(15, 25, (1,))),
+        (2 * np.tanh(DRAWN), Box(-2, 2, (1,))),
+        (np.tanh(DRAWN) / 2 + 0.5, Box(0, 1, (1,))),
+        ([3, 5, 4], Box(3, 5, (1,), np.int64)),
+    ],
+)
+def test_actions_that_look_like_the_envs_own_draw_a_question(tmp_path, actions, space):
+    with pytest.raises(ConfigurationError, match="Pass --no-normalize-actions"):
+        import_actions(tmp_path, actions, space)
+    result, steps = import_actions(tmp_path, actions, space, normalize_actions=False)
+    played = np.clip(actions, space.low, space.high)
+    assert [each["actions"][0] for each in steps] == pytest.approx(played)
+    assert ({each["action_logp"] for each in steps}, result.notes) == ({-1}, [])
+
+
+def test_the_user_can_confirm_that_such_actions_were_normalized(tmp_path):
+    _, steps = import_actions(tmp_path, [0.0, 0.5], Box(0, 1, (1,)), normalize_actions=True)
+    assert [each["actions"][0] for each in steps] == [0.5, 0.75]
+
+
+@pytest.mark.parametrize("actions", [DRAWN, DRAWN[:15], np.tanh(DRAWN)])
+@pytest.mark.parametrize(("low", "high"), [(15, 25), (-2, 2), (0, 1), (-100, 100), (-1, 1)])
+def test_normalized_actions_need_only_the_spaces_and_get_a_note(tmp_path, actions, low, high):
+    result, steps = import_actions(tmp_path, actions, Box(low, high, (1,)))
+    played = np.interp(actions, [-1, 1], [low, high])
+    assert [each["actions"][0] for each in steps] == pytest.approx(played, abs=1e-5)
+    assert ["--no-normalize-actions" in each for each in result.notes] == [True] * (low != -1)

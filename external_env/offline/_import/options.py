@@ -17,12 +17,15 @@ class Options:
     max_gap: float | None
     across_files: str | None
     ends_are_terminal: bool
+    normalize_actions: bool | None
 
     def __post_init__(self) -> None:
         names, sizes = self.columns, (self.episode_steps, self.max_gap)
         is_table = any([*names.values(), self.labels, self.decimal])
         if is_table and not (names["obs"] and names["action"] and names["reward"]):
             raise ConfigurationError("A table needs all of --obs, --action and --reward.")
+        if is_table and self.normalize_actions is not None:
+            raise ConfigurationError("--normalize-actions applies only to RLlib's own logs.")
         for role in "reward", "prob", "terminated", "truncated":
             if len(names[role]) > 1:
                 raise ConfigurationError(f"--{role} takes one column, not {names[role]}.")

@@ -12,12 +12,14 @@ import pyarrow.parquet
 import tree
 from gymnasium.spaces import flatdim
 
-from external_env._core.layout import Layout
+from external_env._core.layout import Layout, Leaf
 from external_env._core.messages import describe
+from external_env._inference.action_scale import ActionScale
 from external_env.errors import ConfigurationError
 from external_env.offline._import.arrays import decompressed, episode_state
 from external_env.offline._import.files import is_parquet
-from external_env.offline._import.store import Rows
+from external_env.offline._import.steps import split
+from external_env.offline._import.store import Rows, Store
 
 _NESTS = {"obs": "obs", "new_obs": "next_obs", "actions": "action", "rewards": "reward"}
 _USED = *_NESTS, "t", "terminateds", "truncateds", "dones", "action_logp", "action_prob"
@@ -46,6 +48,44 @@ def read(files: list[Path], layouts: Any) -> Iterator[Rows]:
                 f"{file} cannot be read as a log of RLlib's ({describe(error)}). For any other "
                 "table, name its columns with --obs, --action and --reward."
             ) from error
+
+
+def action_scale(
+    store: Store, layout: Layout, normalize: bool | None
+) -> tuple[ActionScale, list[str]]:
+    """Returns the actions' scale, which no log states, and a note if it had to be assumed."""
+    scale = ActionScale(layout, normalize=normalize is not False, clip=True)
+    count = min(store.count, 2000, 1 + 2**25 // store.record.itemsize)
+    drawn = split(layout, store.read(np.linspace(0, store.count - 1, count, dtype=int))["action"])
+    leaves = zip(layout.leaves, drawn, scale.unsquash(drawn), strict=True)
+    changed = [(leaf, before) for leaf, before, after in leaves if (before != after).any()]
+    if normalize is not None or not changed:
+        return scale, []
+    for leaf, actions in changed:
+        if _is_on_envs_scale(leaf, actions):
+            raise ConfigurationError(
+                f"In the log, {layout.label(leaf.path)} runs from {actions.min():.4g} to "
+                f"{actions.max():.4g}, so it may already be on the scale of {leaf.space}. Pass "
+                "--no-normalize-actions if RLlib wrote the log with normalize_actions=False, or "
+                "--normalize-actions if it had its default."
+            )
+    return scale, [
+        "The actions were rescaled to your env's bounds, as RLlib's default requires. If the log "
+        "was written with normalize_actions=False, import it again with --no-normalize-actions."
+    ]
+
+
+def _is_on_envs_scale(leaf: Leaf, actions: np.ndarray) -> bool:
+    """Normalized actions lie around 0, and pay no heed to the env's bounds."""
+    low, high, size = leaf.low, leaf.high, np.abs(actions)
+    if not leaf.is_continuous:  # RLlib counts whole numbers from 0.
+        return bool(((actions < 0) | (actions > high - low)).any())
+    fits = (low <= actions) & (actions <= high)
+    is_mostly_clipped = (fits & (size > 1)).mean(axis=0) > 0.5 + len(actions) ** -0.5
+    is_far_out = (fits & (size > 6)).mean(axis=0) > 0.1
+    is_at_bound = (size > 1) & (np.minimum(actions - low, high - actions) < 0.05 * (high - low))
+    heeds_bounds = fits.all() and (is_at_bound.sum() >= 10 or ((low > -1) | (high < 1)).any())
+    return bool(heeds_bounds or (is_mostly_clipped | is_far_out).any())
 
 
 def _json_batches(file: Path) -> Iterator[tuple[Any, dict[str, Any]]]:

@@ -30,11 +30,16 @@ _NOTES = {
 
 
 class StepWriter:
-    """Counts the steps and episodes, and the rows that are ``left_out`` by reason."""
+    """Counts the steps and episodes, and the rows that are ``left_out`` by reason.
 
-    def __init__(self, store: Store, spaces: Spaces, options: Options) -> None:
+    Only RLlib's logs have a ``scale``, which gives the env's actions for the logged ones.
+    """
+
+    def __init__(
+        self, store: Store, spaces: Spaces, options: Options, scale: ActionScale | None
+    ) -> None:
         self.steps = self.episodes = self._t = 0
-        self._store, self._spaces, self._options = store, spaces, options
+        self._store, self._spaces, self._options, self._scale = store, spaces, options, scale
         self.left_out, self._layouts = Counter[str](), spaces.layouts[ONLY_AGENT]
 
     def write(self, outcomes: Any, folder: Path) -> list[str]:
@@ -64,10 +69,9 @@ class StepWriter:
         t, is_end = self._number(ends)
         serials = pa.array(self.episodes + np.cumsum(is_end) - is_end).cast(pa.string())
         self.steps, self.episodes = self.steps + count, self.episodes + int(is_end.sum())
-        drawn, logps = _parts(layouts.action, values["action"]), values["logp"]
+        drawn, logps = split(layouts.action, values["action"]), values["logp"]
         actions = drawn
-        if is_rllib:  # It logs a bounded action on the policy's scale, from -1 to 1.
-            scale = ActionScale(layouts.action, normalize=True)
+        if scale := self._scale:
             drawn, logps = scale.unsquash(drawn), scale.to_env_logp(logps)
             actions, drawn = scale.to_env(drawn), scale.to_env(drawn, clip=False)
         if not layouts.action.has_continuous:
@@ -109,7 +113,7 @@ class StepWriter:
         return t[:-1], t[1:] == 0
 
     def _array(self, layout: Layout, values: np.ndarray | Batch, rows: Any) -> Any:
-        parts = values if isinstance(values, list) else _parts(layout, values)
+        parts = values if isinstance(values, list) else split(layout, values)
         typed = [part.astype(leaf.dtype) for part, leaf in zip(parts, layout.leaves, strict=True)]
         for part, cast, leaf in zip(parts, typed, layout.leaves, strict=True):
             is_exact = leaf.is_continuous or (cast == part).reshape(len(part), -1).all(axis=1)
@@ -126,7 +130,7 @@ class StepWriter:
         return place(self._store.files[row["file"]], row["line"])
 
 
-def _parts(layout: Layout, matrix: np.ndarray) -> Batch:
+def split(layout: Layout, matrix: np.ndarray) -> Batch:
     sizes = [leaf.size for leaf in layout.leaves]
     if sum(sizes) != matrix.shape[1]:
         found = f"The log has {matrix.shape[1]} numbers for each {layout.name}"

@@ -157,9 +157,9 @@ def _convert(
         layout = given.layouts[ONLY_AGENT].action
         scale, notes = rllib_logs.action_scale(stored, layout, options.normalize_actions)
     writer = steps.StepWriter(stored, given, options, scale)
-    copies = order.sort(database, stored, options, reader.times)
+    copies, repeats = order.sort(database, stored, options, reader.times)
     writer.left_out["a copy of another row"] = copies
-    notes += writer.write(order.outcomes(database, stored, options), folder)
+    notes += repeats + writer.write(order.outcomes(database, stored, options), folder)
     skipped, written = reader.tables.left_out, (writer.steps, writer.episodes, *given.as_declared())
     rows, left_out = stored.count + skipped.total(), dict(skipped + writer.left_out)
     return Imported(*written, reader.words, files, {}, rows, left_out, notes)

@@ -76,6 +76,12 @@ VARIANTS = {
     "row names of R": HEADER + "".join(f'"{i + 5}",{row}' for i, row in enumerate(ROWS)),
     "a note of two lines": f'"my\nnote",{HEADER}' + "".join(f'"a,\nb",{row}' for row in ROWS),
     "a total": CLEAN + "Total,,1081.75,,-11.25,1\n",
+    "a sum and an average": CLEAN + "Summe,,1081.75,,-11.25,1\nAverage,,270,,-3,0\n\n\n\n",
+    "a total and a quoted empty row": CLEAN + 'Total,,1081.75,,-11.25,1\n"","","","","",""\n',
+    "UTF-16 with its mark": CLEAN.replace(",", "\t").encode("utf-16"),
+    "two exports with marks": f"\ufeff{HEADER}{ROWS[0]}\ufeff{HEADER}" + "".join(ROWS[1:]),
+    "two exports with spaces": (CLEAN + HEADER).replace(",", ", "),
+    "flags in German": GERMAN.replace(";0\n", ";FALSCH\n").replace(";1\n", ";WAHR\n"),
     "short years": CLEAN.replace("2026-03-01", "01/03/26").replace("2026-03-13", "13/03/26"),
 }
 
@@ -101,6 +107,8 @@ def test_a_file_as_people_save_it_gives_the_same_recording(tmp_path, name):
         ("time;room;inside;mode;comfort;failed\n1;a;1,020;OFF;1;0\n", "--decimal"),
         (CLEAN.replace("room", "röm").encode("cp1252"), "--encoding"),
         (HEADER, "no row"),
+        (HEADER + ",,degC,,EUR,\n" + "".join(ROWS), r"line 2.*'degC', but it must be a number\.$"),
+        (CLEAN + "# restart\n", "line 6, has 1 cell,"),
         ("", "it is empty"),
         (HEADER + ROWS[0] + ROWS[1].replace("21.25", "#N/A"), "line 3.*'#N/A'.*a number"),
         (HEADER + '"a","1","b","2","OFF","1","0"\n', "line 2, has 7 cells"),

@@ -11,7 +11,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 from typer.testing import CliRunner
 
-from external_env import ConfigurationError
+from external_env import ConfigurationError, ExternalEnvWarning
 from external_env.cli import app
 from external_env.offline import Recording, import_logs
 from external_env.offline._import import tables
@@ -284,3 +284,68 @@ def test_the_summary_adds_up(tmp_path, monkeypatch):
         "Left out 1 row: without a next observation.",
         "Wrote 2 steps in 1 episode to steps.",
     ]
+
+
+@pytest.mark.parametrize("names", [["sum", "product", "sum"], ["Total"] * 3, ["a", "total", "b"]])
+def test_a_row_of_data_is_not_taken_for_a_total(run, names):
+    assert run(log("n;x", names, range(3)))[1] == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("form", ["EUR {},50", "R$ {},50", "np.float32({}.5)", "tensor([{}.])"])
+@pytest.mark.parametrize("header", ["x;a", "a;x"])
+def test_a_number_with_letters_before_it_is_no_word(run, form, header):
+    with pytest.raises(ConfigurationError, match=r"line 2.*must be a number"):
+        run(log(header, map(form.format, [1, 2, 10]), range(3)))
+
+
+def test_a_row_with_another_flag_is_no_copy(run):
+    text = log("x;t;end", [0, 1, 1], [0, 1, 1], [0, 0, 1])
+    assert run(text, time="t", terminated="end", ends_are_terminal=False)[1] == [[0, 1, 1]]
+
+
+def test_copies_in_one_file_draw_a_note_since_its_clock_may_be_coarse(run):
+    result, _ = run(log("x;t", "0011", ["08:00", "08:00", "08:01", "08:01"]), time="t")
+    assert ["line 3" in each and "leave --time out" in each for each in result.notes] == [True]
+
+
+def test_a_day_and_a_month_are_not_sorted_as_a_decimal_number(run):
+    text = log("x;t", range(3), ["30.03", "31.03", "01.04"])
+    with pytest.raises(ConfigurationError, match=r"line 4.*--time-format.*--decimal"):
+        run(text, time="t")
+    assert run(text, time="t", time_format="%d.%m")[1] == [[0, 1, 2]]
+    assert run(text, time="t", decimal=".", max_gap=np.inf)[1] == [[2, 0, 1]]
+
+
+def test_an_episode_that_is_both_1_and_1_point_0_draws_a_warning(run):
+    with pytest.warns(ExternalEnvWarning, match=r"'1' and '1\.0' differ only"):
+        run(log("x;e", range(2), ["1", "1.0"]), episode="e")
+
+
+def import_parquet(tmp_path, columns, **options):
+    table = {"x": [1.0, 2.0, 3.0], "a": [0, 1, 0], "r": [1.0, 1.0, 1.0]} | columns
+    pyarrow.parquet.write_table(pa.table(table), file := tmp_path / "log.parquet")
+    return import_logs(file, tmp_path / "out", obs="x", action="a", reward="r", **options)
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        ({"t": pa.array([0, 1000, 2000], pa.duration("ms"))}, {"time": "t", "max_gap": 2}),
+        ({"e": [b"\xff\x01"] * 3}, {"episode": "e"}),
+        ({"a": [[0.1, 0.2], [0.3, 0.4], None], "r": [1, 1, None]}, {}),
+    ],
+)
+def test_parquet_may_hold_durations_binary_names_and_a_last_observation(tmp_path, columns, options):
+    result = import_parquet(tmp_path, columns, **options)
+    assert (result.steps, result.episodes) == (2, 1)
+
+
+@pytest.mark.parametrize("x", [[[], [], []], [None, [1], [2]]])
+def test_a_parquet_row_without_an_observation_is_refused(tmp_path, x):
+    with pytest.raises(ConfigurationError, match="row 1, column 'x'"):
+        import_parquet(tmp_path, {"x": x})
+
+
+def test_a_compressed_file_may_be_named_in_capitals(tmp_path):
+    (tmp_path / "LOG.CSV.GZ").write_bytes(gzip.compress(log("x", "12").encode()))
+    assert import_logs(tmp_path, tmp_path / "out", obs="x", action="a", reward="r").steps == 1

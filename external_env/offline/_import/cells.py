@@ -33,7 +33,9 @@ class Cells:
     def __init__(self, file: Path, name: str, lines: np.ndarray, values: Any) -> None:
         values = getattr(values, "storage", values)
         kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
-        kind = pa.int64() if pa.types.is_duration(kind) else kind
+        if pa.types.is_duration(kind):
+            seconds = np.asarray(values) / np.timedelta64(1, "s")
+            values, kind = pa.array(seconds), pa.float64()
         self.file, self.name, self.lines, self.values = file, name, lines, values.cast(kind)
         self.is_text = str(kind) in ("string", "large_string", "string_view")
         if self.is_text:
@@ -47,7 +49,10 @@ class Cells:
     def text(self) -> Any:
         if pa.types.is_nested(self.values.type):
             self.refuse(0, "a single value")
-        return self.values.cast(pa.string()).fill_null("")
+        try:
+            return self.values.cast(pa.string()).fill_null("")
+        except pa.ArrowInvalid:  # Bytes that are no text, such as a UUID.
+            return pa.array([(each or b"").hex() for each in self.values.to_pylist()])
 
     def matches(self, pattern: str) -> np.ndarray:
         return np.asarray(pc.match_substring_regex(self.text, pattern))
@@ -77,22 +82,29 @@ class Cells:
 
     def stored_numbers(self) -> np.ndarray:
         """Returns a row of numbers for each of a Parquet file's cells, which may be lists."""
-        values = self.values
+        # An empty cell borrows the first value that there is, until it is set to NaN.
+        values, rows, first = self.values, np.arange(len(self.lines)), self.is_empty.argmin()
+        values = values.take(np.where(self.is_empty, first, rows)) if values.null_count else values
         while "list" in str(values.type).partition("<")[0]:
-            sizes = np.asarray(pc.list_value_length(values)).reshape(len(self.lines), -1)
+            sizes = np.asarray(pc.list_value_length(values)).reshape(len(rows), -1)
+            self.require((sizes > 0).all(axis=1), "a list of numbers")
             self.require((sizes == sizes[0, 0]).all(axis=1), "a list as long as the first one")
             values = values.flatten()
         try:
-            return np.asarray(values.cast(pa.float64(), safe=False)).reshape(len(self.lines), -1)
+            numbers = np.asarray(values.cast(pa.float64(), safe=False)).reshape(len(rows), -1)
         except (pa.ArrowException, ValueError):
             self.refuse(0, "a number, or a list of numbers")
+        return np.where(self.is_empty[:, None], np.nan, numbers) if self.is_empty.any() else numbers
 
 
 class Readings:
-    """The ways to read one column that fit all its cells so far, in all the files."""
+    """The ways to read one column that fit all its cells so far, in all the files.
 
-    def __init__(self, ways: list[str], wanted: str) -> None:
-        self.ways, self._wanted = ways, wanted
+    A message asks for ``alike`` if a cell differs from the others, and for ``wanted`` if it is bad.
+    """
+
+    def __init__(self, ways: list[str], wanted: str, alike: str) -> None:
+        self.ways, self._all, self._wanted, self._alike = ways, ways, wanted, alike
         self.doubts: dict[tuple[str, str], tuple[str, float, float]] = {}
 
     def read(self, cells: Cells, read: Callable[[str], np.ndarray]) -> np.ndarray:
@@ -101,7 +113,9 @@ class Readings:
         failed = {way: np.isnan(own) & ~cells.is_empty for way, own in values.items()}
         self.ways = [way for way in self.ways if not failed[way].any()]
         if not self.ways:
-            cells.refuse(max(int(each.argmax()) for each in failed.values()), self._wanted)
+            row = max(int(each.argmax()) for each in failed.values())
+            is_bad = all(np.isnan(read(way)[row]) for way in self._all)
+            cells.refuse(row, self._wanted if is_bad else self._alike)
         for one, other in itertools.combinations(self.ways, 2):
             for row in np.flatnonzero(np.abs(values[one] - values[other]) > 0)[:1]:
                 doubt = cells.describe(row), values[one][row], values[other][row]

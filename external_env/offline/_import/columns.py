@@ -16,11 +16,13 @@ from external_env.offline._import.times import Times
 _MOST_WORDS = 1000
 _MISSING = r"(?i)^(#.*|n/?a|nan|null|-+|\?+|err(or)?(:.*)?|[-+]?inf(inity)?)$"
 # A number with a unit is a bad cell and no word, but an action may be called 2x.
+_AMOUNT = r"^\S+[\pZ\p{Sc}]-?\d+[.,]\d+$|^[\w.]+\(\[*-?\d"  # EUR 1,50 or tensor(0.5).
 _NO_WORD = {"obs": r"^\PL*\pN", "action": r"^\PL*\pN(\PL*|[eE][-+]?\d+|\s.*)$"}
+_NO_WORD = {role: f"{_MISSING}|{_AMOUNT}|{each}" for role, each in _NO_WORD.items()}
 _COUNTER = r"^[-+]?([\d,\pZ]*\.?\d*([eE][-+]?\d+)?|[\d.]*,\d*)$"
 _DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?$"
-_FLAGS = dict.fromkeys(["1", "TRUE", "YES", "Y", "T"], 1)
-_FLAGS |= dict.fromkeys(["0", "FALSE", "NO", "N", "F", ""], 0)
+_FLAGS = dict.fromkeys(["1", "TRUE", "YES", "Y", "T", "WAHR", "VRAI", "VERDADERO", "VERO"], 1)
+_FLAGS |= dict.fromkeys(["0", "FALSE", "NO", "N", "F", "", "FALSCH", "FAUX", "FALSO"], 0)
 
 
 class TableReader:
@@ -71,7 +73,7 @@ class TableReader:
         names, given = self._options.columns, self._options.time_format
         for role, no_word in _NO_WORD.items():
             for cells in (batch[name] for name in names[role] if batch[name].is_text):
-                if (cells.matches(f"{_MISSING}|{no_word}") | cells.is_empty).mean() <= 0.5:
+                if (cells.matches(no_word) | cells.is_empty).mean() <= 0.5:
                     self.words[cells.name] = []
         labelled = [name for name in names["action"] if name in self.words] or names["action"]
         self._labelled = labelled if self._options.labels else []
@@ -117,9 +119,12 @@ class TableReader:
         if name in self.words:
             values, wanted = self._numbered(cells, name, role), f"one of {self.words[name][:20]}"
         elif cells.is_text:
+            if role == "time" and not given:
+                marked = "marked as a date or a time with --time-format, as in '%d.%m', or as a"
+                cells.require(~cells.matches(r"^0\d\.\d\d$"), f"{marked} number with --decimal '.'")
             wanted = "a number" + ", or a word that --labels lists" * (role == "action")
             alike = f"{wanted}, with the same decimal mark as the rest of its column"
-            own = self._numbers.setdefault(name, Readings([".", ","], alike))
+            own = self._numbers.setdefault(name, Readings([".", ","], wanted, alike))
             values = own.read(cells, cells.with_decimal_mark)[:, None]
             if given and given not in own.ways:
                 cells.require(~cells.matches(r"^\D?[1-9]\d{0,2}[.,]\d{3}$"), alike)
@@ -130,7 +135,7 @@ class TableReader:
 
     def _numbered(self, cells: Cells, name: str, role: str) -> np.ndarray:
         if name not in self._labelled:
-            is_bad = cells.matches(f"{_MISSING}|{_NO_WORD.get(role, _NO_WORD['obs'])}")
+            is_bad = cells.matches(_NO_WORD.get(role, _NO_WORD["obs"]))
             cells.require(~is_bad, "a word" + ", or listed in --labels" * (role == "action"))
             found = {key(each) for each in cells.text.unique().to_pylist() if each}
             self.words[name] = sorted(found.union(self.words[name]))

@@ -74,6 +74,10 @@ _TIED = (
     "column to --episode or pass --across-files separate. If one follows the other, add a column "
     "to --time or leave --time out.",
 )
+_REPEATS = (
+    "Rows that repeat another row of their file were taken once (one is at {}). If they are steps "
+    "of their own, add a column to --episode or --time, or leave --time out."
+)
 # An interval is no gap if its neighbours are as long, because episodes may have different rates.
 _STEPS = """
     WITH gaps AS (SELECT *, (was_open AND elapsed > $limit AND elapsed > $factor * coalesce(least(
@@ -93,8 +97,10 @@ _STEPS = """
     FROM ahead"""
 
 
-def sort(database: Any, store: Store, options: Options, times: Times | None) -> int:
-    """Makes the table of sorted rows, and returns how many copies of rows it has dropped."""
+def sort(
+    database: Any, store: Store, options: Options, times: Times | None
+) -> tuple[int, list[str]]:
+    """Makes the table of sorted rows. Returns how many copies it has dropped, and notes on them."""
     rotated = [i for i, file in enumerate(store.files) if re.search(r"sv\.\d{1,3}\b", file.name)]
     has_episode, has_time = options.columns["episode"], options.columns["time"]
 
@@ -112,12 +118,16 @@ def sort(database: Any, store: Store, options: Options, times: Times | None) -> 
         check(*(_INTERLEAVED if has_episode and has_time else _OVERLAP))
         if has_episode and not has_time:
             check(*_RESTARTED, rotated=rotated)
+    repeats = "FROM pairs SELECT file, line WHERE is_copy AND file = other_file LIMIT 1"
+    found = database.sql(repeats).fetchall() if has_time else []
+    notes = [_REPEATS.format(place(store.files[file], line)) for file, line in found]
     drop = "DELETE FROM sorted WHERE row IN (SELECT row FROM pairs WHERE is_copy)"
     (copies,) = database.execute(drop).fetchone()
     if times and (times.period or times.is_local):
         check(*(_WRAPPED if times.period else _REPEATED_HOUR), period=times.period)
     check(*_TIED, has_copies=copies > 0)
-    spellings = "SELECT min(name) a, max(name) b FROM sorted GROUP BY lower(nfc_normalize(name))"
+    spellings = r"""SELECT min(name) a, max(name) b FROM (SELECT DISTINCT name FROM sorted)
+        GROUP BY regexp_replace(lower(nfc_normalize(name)), '(\d)[.,]0+\b', '\1', 'g')"""
     for one, other in database.sql(f"{spellings} HAVING a <> b LIMIT 1").fetchall():
         warnings.warn(
             f"The episodes {one!r} and {other!r} differ only in how they are spelled, and are "
@@ -125,7 +135,7 @@ def sort(database: Any, store: Store, options: Options, times: Times | None) -> 
             ExternalEnvWarning,
             stacklevel=4,
         )
-    return int(copies)
+    return int(copies), notes
 
 
 def outcomes(database: Any, store: Store, options: Options) -> Any:

@@ -13,7 +13,7 @@ from external_env.errors import ConfigurationError
 from external_env.offline._import.files import place
 
 NAME_SEPARATOR, MOST_ACTIONS = "\x1f", 100_000
-_VALUES = "obs", "next_obs", "action", "reward", "logp"
+_VALUES = "obs", "next_obs", "action", "reward", "logp", "terminated", "truncated"
 
 
 class Rows(NamedTuple):
@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     keys: list[np.ndarray]
     """What the rows are sorted by. The first key is the time."""
     values: dict[str, np.ndarray]
-    """Those of ``_VALUES``, ``terminated`` and ``truncated``. ``next_obs`` may have no columns."""
+    """Those of ``_VALUES``. ``next_obs`` may have no columns."""
 
 
 class Store:

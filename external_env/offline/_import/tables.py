@@ -1,5 +1,6 @@
 """Reads the named columns of CSV and Parquet files in batches, and loses no row on the way."""
 
+import codecs
 import csv
 import glob
 import io
@@ -23,7 +24,11 @@ from external_env.offline._import.files import is_parquet
 
 CELLS_AT_ONCE = 2**18
 _QUOTE = "has a cell that starts with a quote and does not end with one. Close or remove the quote."
-_CELLS = "has {} cells, unlike the header. Mend the line, or quote cells that hold the separator."
+_CELLS = "has {}, unlike the header. Mend the line, or quote cells that hold the separator."
+_TOTAL = re.compile(
+    r'(?i)"?((grand )?total[es]?|sum|summe|gesamt|somme|average|mean|mittelwert):?"?([,;\t|]|$)'
+)
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 # Even in strict mode, DuckDB stops without an error at a quote that is never closed. So each row
 # must be followed by the next line, and the copy has an extra empty row at both ends. Two stray
 # quotes make a valid cell, whose first and last lines hold a whole row's separators.
@@ -33,8 +38,8 @@ _QUERY = r"""
             AND list_bool_or([contains(c, chr(10)) AND len(split(
             regexp_replace(c, '(?s)\n.*\n', ''), $mark)) > {width} FOR c IN [{cells}]]) THEN 'quote'
         WHEN regexp_full_match(text, '[\s' || $mark || ']*') THEN 'empty'
-        WHEN text = $header THEN 'a repeated header'
-        WHEN $end - next < 3 AND regexp_full_match(c1, '(?i)(grand )?totals?:?|sum') THEN 'a total'
+        WHEN replace(text, ' ', '') = replace($header, ' ', '') THEN 'a repeated header'
+        WHEN list_contains($totals, numbered.line) THEN 'a total'
         WHEN c{width} IS NULL OR more IS NOT NULL OR trim(concat({unnamed})) <> ''
         THEN list_count([{cells}, more])::VARCHAR END AS kind, {chosen}
     FROM (SELECT *, concat_ws($mark, {cells}, more) AS text,
@@ -64,7 +69,8 @@ class Tables:
             ) from error
         except (OSError, csv.Error, pa.ArrowException, duckdb.Error) as error:
             if line := re.search(r"Original Line: (\d+)", str(error)):
-                problem = _CELLS.format("extra") if "Number of Columns" in str(error) else _QUOTE
+                is_wide = "Number of Columns" in str(error)
+                problem = _CELLS.format("extra cells") if is_wide else _QUOTE
                 raise ConfigurationError(f"{file}, line {line[1]}, {problem}") from error
             raise ConfigurationError(f"Cannot read {file}: {error}") from error
 
@@ -80,31 +86,43 @@ class Tables:
 
     def _csv(self, file: Path) -> Iterator[tuple[np.ndarray, list[Any]]]:
         """DuckDB gives no line numbers, so it reads a copy whose first column holds them."""
-        text = io.TextIOWrapper(pa.input_stream(file), self._encoding)
+        data = io.BufferedReader(pa.input_stream(file, _COMPRESSIONS.get(file.suffix.lower())))
+        is_utf16 = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        is_utf16 &= self._encoding.lower().startswith("utf-8")
+        text = io.TextIOWrapper(data, "utf-16" if is_utf16 else self._encoding)
+        totals, last = dict[str, int](), 0
         with text, self._copy.open("w", encoding="utf-8", newline="") as copy:
             first, mark, header, width = self._header(top := list(itertools.islice(text, 100)))
-            places, blank, empty = self._places(header, file), f"{mark} \t\n", mark * width
+            places, blank, empty = self._places(header, file), f"{mark} \t", mark * (width - 1)
             for end, line in enumerate(itertools.chain([""], top[first:], text, [""]), first):
-                line = mark + line.rstrip("\n") if line.strip(blank) else empty
-                copy.write(f"{end}{line}\n")
+                line = line.strip("\ufeff\n")
+                # A total comes after all the data, and its word starts no other row.
+                if word := _TOTAL.match(line):
+                    totals[word[1]] = 0 if word[1] in totals else end
+                elif line.strip(f'{blank}"'):
+                    last = end
+                copy.write(f"{end}{mark}{line if line.strip(blank) else empty}\n")
         self.separators.add(mark)
         cells = [f"c{i + 1}" for i in range(width)]
         chosen, unnamed = [cells[i] for i in places], [*cells[_filled(header) :], "''"]
         parts = {"cells": ",".join(cells), "chosen": ",".join(chosen), "unnamed": ",".join(unnamed)}
         values = {"file": glob.escape(str(self._copy)), "mark": mark, "header": mark.join(header)}
+        footer = [0, *(line for line in totals.values() if line > last)]
         columns = {"line": "BIGINT"} | dict.fromkeys([*cells, "more"], "VARCHAR")
         # Without a limit, DuckDB keeps all that it has read. It needs buffers for each column.
         self._database.execute(f"SET memory_limit = '{80 + width // 2}MB'")
         query = _QUERY.format(width=width, **parts)
-        result = self._database.sql(query, params={**values, "end": end, "columns": columns})
+        params = {**values, "end": end, "columns": columns, "totals": footer}
+        result = self._database.sql(query, params=params)
         for batch in result.to_arrow_reader(max(256, CELLS_AT_ONCE // width)):
             for line, kind in map(dict.values, batch.select([0, 1]).drop_null().to_pylist()):
                 if kind == "quote" or kind.isdigit():
-                    problem = _QUOTE if kind == "quote" else _CELLS.format(kind)
+                    count = f"{kind} cell{'s' * (kind != '1')}"
+                    problem = _QUOTE if kind == "quote" else _CELLS.format(count)
                     raise ConfigurationError(f"{file}, line {line}, {problem}")
                 self.left_out[kind] += first < line < end
-            if len(data := batch.filter(batch["kind"].is_null())):
-                yield data["line"].to_numpy(), data.columns[2:]
+            if len(rows := batch.filter(batch["kind"].is_null())):
+                yield rows["line"].to_numpy(), rows.columns[2:]
 
     def _header(self, top: list[str]) -> tuple[int, str, list[str], int]:
         """Returns the header's last line, the separator, the header, and the cells in a row."""

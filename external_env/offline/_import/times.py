@@ -36,8 +36,9 @@ class Times:
         formats = [each for each in _FORMATS if set(re.sub("%.", "", each)) <= set(first)]
         formats = [_DIGITS.get(len(first.split()[0]), "")] if first[:8].isdigit() else formats
         formats = ["%m/%d"] if re.match(r"\d\d/\d\d  \d", first) else formats  # EnergyPlus.
-        wanted = "a time that is written like the others. Pass --time-format, as in '%d/%m/%Y'"
-        self.readings = Readings([time_format] if time_format else formats, wanted)
+        wanted = "a time in a known format. Mend it, or pass --time-format, as in '%d/%m/%Y %H:%M'"
+        alike = "a time that is written like the others, or as --time-format says"
+        self.readings = Readings([time_format] if time_format else formats, wanted, alike)
         is_whole = re.search(r"%[HIXTRc]|^[^%]+$", time_format or "")
         self._parts = "(?s)(?P<date>.*)(?P<clock>)(?P<second>)(?P<half>)(?P<zone>)"
         self._parts, self._zones = self._parts if is_whole else _PARTS, set[bool]()

@@ -20,7 +20,7 @@ _AMOUNT = r"^\S+[\pZ\p{Sc}]-?\d+[.,]\d+$|^[\w.]+\(\[*-?\d"  # EUR 1,50 or tensor
 _NO_WORD = {"obs": r"^\PL*\pN", "action": r"^\PL*\pN(\PL*|[eE][-+]?\d+|\s.*)$"}
 _NO_WORD = {role: f"{_MISSING}|{_AMOUNT}|{each}" for role, each in _NO_WORD.items()}
 _COUNTER = r"^[-+]?([\d,\pZ]*\.?\d*([eE][-+]?\d+)?|[\d.]*,\d*)$"
-_DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?$"
+_DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d"
 _FLAGS = dict.fromkeys(["1", "TRUE", "YES", "Y", "T", "WAHR", "VRAI", "VERDADERO", "VERO"], 1)
 _FLAGS |= dict.fromkeys(["0", "FALSE", "NO", "N", "F", "", "FALSCH", "FAUX", "FALSO"], 0)
 
@@ -92,8 +92,9 @@ class TableReader:
                 counts += [len(self.words.get(name, ()))] * part.shape[1]
             values[role] = np.hstack([np.empty((len(is_last), 0)), *parts])
         self.counts, values["logp"] = counts, np.full(len(is_last), np.nan)
-        for role in ("reward", "prob")[: 1 + len(names["prob"])]:
-            batch[names[role][0]].require(np.array([values[role].shape[1] == 1]), "one number")
+        for role in "reward", "prob":
+            if values[role].shape[1] > 1:
+                batch[names[role][0]].refuse(0, "one number")
         for name in names["prob"]:
             batch[name].require(~(values["prob"][:, 0] <= 0), "above 0, and not a logarithm")
             values["logp"] = np.log(values["prob"][:, 0])
@@ -145,7 +146,10 @@ class TableReader:
 
 
 def _holds_dates(cells: Cells) -> bool:
-    return bool(cells.matches(_DIGITS_OF_DATE)[0] or not cells.matches(_COUNTER)[0])
+    """Ten digits may also be a Unix time, so they are a date only if every cell is one."""
+    is_date = cells.matches(rf"{_DIGITS_OF_DATE}( ?\d{{4}}| ?\d{{6}})?$")[0]
+    has_hours = cells.matches(rf"{_DIGITS_OF_DATE} ?([01]\d|2[0-3])$").all()
+    return bool(is_date or has_hours or not cells.matches(_COUNTER)[0])
 
 
 def _looked_up(cells: Cells, numbers: dict[str, int]) -> np.ndarray:

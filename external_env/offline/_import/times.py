@@ -20,7 +20,6 @@ _ORDERS = "Ymd", "dmY", "mdY", "dmy", "mdy", "ymd", "dbY", "dby"
 _FORMATS = ["%" + f"{m}%".join(o) for o in _ORDERS for m in "-/." if o[0] + m != "m."]
 _FORMATS += ["%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y", "%d %b %y"]
 _FORMATS += ["%Y-%m", "%Y-%m-%d %H", "%Y-%m-%dT%H", "%m/%d", "%d/%m", ""]
-_DIGITS = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S", 15: "%Y%m%dT%H%M%S"}
 _HAS_YEAR = r"%[yYcx]|^[^%]+$"
 
 
@@ -34,7 +33,9 @@ class Times:
 
     def __init__(self, first: str, time_format: str | None) -> None:
         formats = [each for each in _FORMATS if set(re.sub("%.", "", each)) <= set(first)]
-        formats = [_DIGITS.get(len(first.split()[0]), "")] if first[:8].isdigit() else formats
+        if digits := re.match(r"\d{8}(?:([T_ -]?)((?:\d\d){1,3})(Z?)$)?", first):
+            mark, clock, zone = digits.groups("")
+            formats = [f"%Y%m%d{mark}{'%H%M%S'[: len(clock)]}{'%z' if zone else ''}"]
         formats = ["%m/%d"] if re.match(r"\d\d/\d\d  \d", first) else formats  # EnergyPlus.
         wanted = "a time in a known format. Mend it, or pass --time-format, as in '%d/%m/%Y %H:%M'"
         alike = "a time that is written like the others, or as --time-format says"

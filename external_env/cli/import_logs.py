@@ -54,7 +54,8 @@ def import_logs(
     """Turn existing logs into a recording, to train on or to estimate from.
 
     Each row holds an observation, the action that was taken on it, and that action's reward.
-    RLlib's own logs need no columns.
+    RLlib's own logs need no columns. If RLlib wrote them with normalize_actions=False, pass
+    --no-normalize-actions.
     """
     from external_env import offline
 

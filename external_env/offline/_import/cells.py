@@ -87,7 +87,7 @@ class Cells:
         values = values.take(np.where(self.is_empty, first, rows)) if values.null_count else values
         while "list" in str(values.type).partition("<")[0]:
             sizes = np.asarray(pc.list_value_length(values)).reshape(len(rows), -1)
-            self.require((sizes > 0).all(axis=1), "a list of numbers")
+            self.require(sizes[:, 0] > 0, "a list of numbers")
             self.require((sizes == sizes[0, 0]).all(axis=1), "a list as long as the first one")
             values = values.flatten()
         try:

@@ -47,11 +47,15 @@ def import_logs(
     ends_are_terminal: Annotated[
         bool, typer.Option("--ends-are-terminal", help="Take each episode's end as terminated.")
     ] = False,
+    normalize_actions: Annotated[
+        bool | None, typer.Option(help="The setting with which RLlib wrote its logs.")
+    ] = None,
 ) -> None:
     """Turn existing logs into a recording, to train on or to estimate from.
 
     Each row holds an observation, the action that was taken on it, and that action's reward.
-    RLlib's own logs need no columns.
+    RLlib's own logs need no columns. If RLlib wrote them with normalize_actions=False, pass
+    --no-normalize-actions.
     """
     from external_env import offline
 
@@ -64,6 +68,7 @@ def import_logs(
         spaces=described.as_declared() if described else None, episode_steps=episode_steps,
         decimal=decimal, time_format=time_format, encoding=encoding, max_gap=max_gap,
         across_files=across_files, ends_are_terminal=ends_are_terminal,
+        normalize_actions=normalize_actions,
     )  # fmt: skip
     names = ", ".join(map(str, imported.files[:10])) + ", ..." * (len(imported.files) > 10)
     print(

@@ -16,11 +16,13 @@ from external_env.offline._import.times import Times
 _MOST_WORDS = 1000
 _MISSING = r"(?i)^(#.*|n/?a|nan|null|-+|\?+|err(or)?(:.*)?|[-+]?inf(inity)?)$"
 # A number with a unit is a bad cell and no word, but an action may be called 2x.
+_AMOUNT = r"^\S+[\pZ\p{Sc}]-?\d+[.,]\d+$|^[\w.]+\(\[*-?\d"  # EUR 1,50 or tensor(0.5).
 _NO_WORD = {"obs": r"^\PL*\pN", "action": r"^\PL*\pN(\PL*|[eE][-+]?\d+|\s.*)$"}
+_NO_WORD = {role: f"{_MISSING}|{_AMOUNT}|{each}" for role, each in _NO_WORD.items()}
 _COUNTER = r"^[-+]?([\d,\pZ]*\.?\d*([eE][-+]?\d+)?|[\d.]*,\d*)$"
-_DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?$"
-_FLAGS = dict.fromkeys(["1", "TRUE", "YES", "Y", "T"], 1)
-_FLAGS |= dict.fromkeys(["0", "FALSE", "NO", "N", "F", ""], 0)
+_DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d"
+_FLAGS = dict.fromkeys(["1", "TRUE", "YES", "Y", "T", "WAHR", "VRAI", "VERDADERO", "VERO"], 1)
+_FLAGS |= dict.fromkeys(["0", "FALSE", "NO", "N", "F", "", "FALSCH", "FAUX", "FALSO"], 0)
 
 
 class TableReader:
@@ -71,7 +73,7 @@ class TableReader:
         names, given = self._options.columns, self._options.time_format
         for role, no_word in _NO_WORD.items():
             for cells in (batch[name] for name in names[role] if batch[name].is_text):
-                if (cells.matches(f"{_MISSING}|{no_word}") | cells.is_empty).mean() <= 0.5:
+                if (cells.matches(no_word) | cells.is_empty).mean() <= 0.5:
                     self.words[cells.name] = []
         labelled = [name for name in names["action"] if name in self.words] or names["action"]
         self._labelled = labelled if self._options.labels else []
@@ -90,8 +92,9 @@ class TableReader:
                 counts += [len(self.words.get(name, ()))] * part.shape[1]
             values[role] = np.hstack([np.empty((len(is_last), 0)), *parts])
         self.counts, values["logp"] = counts, np.full(len(is_last), np.nan)
-        for role in ("reward", "prob")[: 1 + len(names["prob"])]:
-            batch[names[role][0]].require(np.array([values[role].shape[1] == 1]), "one number")
+        for role in "reward", "prob":
+            if values[role].shape[1] > 1:
+                batch[names[role][0]].refuse(0, "one number")
         for name in names["prob"]:
             batch[name].require(~(values["prob"][:, 0] <= 0), "above 0, and not a logarithm")
             values["logp"] = np.log(values["prob"][:, 0])
@@ -117,9 +120,12 @@ class TableReader:
         if name in self.words:
             values, wanted = self._numbered(cells, name, role), f"one of {self.words[name][:20]}"
         elif cells.is_text:
+            if role == "time" and not given:
+                marked = "marked as a date or a time with --time-format, as in '%d.%m', or as a"
+                cells.require(~cells.matches(r"^0\d\.\d\d$"), f"{marked} number with --decimal '.'")
             wanted = "a number" + ", or a word that --labels lists" * (role == "action")
             alike = f"{wanted}, with the same decimal mark as the rest of its column"
-            own = self._numbers.setdefault(name, Readings([".", ","], alike))
+            own = self._numbers.setdefault(name, Readings([".", ","], wanted, alike))
             values = own.read(cells, cells.with_decimal_mark)[:, None]
             if given and given not in own.ways:
                 cells.require(~cells.matches(r"^\D?[1-9]\d{0,2}[.,]\d{3}$"), alike)
@@ -130,7 +136,7 @@ class TableReader:
 
     def _numbered(self, cells: Cells, name: str, role: str) -> np.ndarray:
         if name not in self._labelled:
-            is_bad = cells.matches(f"{_MISSING}|{_NO_WORD.get(role, _NO_WORD['obs'])}")
+            is_bad = cells.matches(_NO_WORD.get(role, _NO_WORD["obs"]))
             cells.require(~is_bad, "a word" + ", or listed in --labels" * (role == "action"))
             found = {key(each) for each in cells.text.unique().to_pylist() if each}
             self.words[name] = sorted(found.union(self.words[name]))
@@ -140,7 +146,10 @@ class TableReader:
 
 
 def _holds_dates(cells: Cells) -> bool:
-    return bool(cells.matches(_DIGITS_OF_DATE)[0] or not cells.matches(_COUNTER)[0])
+    """Ten digits may also be a Unix time, so they are a date only if every cell is one."""
+    is_date = cells.matches(rf"{_DIGITS_OF_DATE}( ?\d{{4}}| ?\d{{6}})?$")[0]
+    has_hours = cells.matches(rf"{_DIGITS_OF_DATE} ?([01]\d|2[0-3])$").all()
+    return bool(is_date or has_hours or not cells.matches(_COUNTER)[0])
 
 
 def _looked_up(cells: Cells, numbers: dict[str, int]) -> np.ndarray:

@@ -61,7 +61,7 @@ class Flatten(Struct, tag=True):
 
 
 class Normalize(Struct, tag=True):
-    """Computes ``clip((x - mean) / deviation)``, as RLlib's ``MeanStdFilter`` does."""
+    """Computes ``clip((x - mean) / deviation)``, which is 0 where the deviation is infinite."""
 
     mean: np.ndarray
     deviation: np.ndarray

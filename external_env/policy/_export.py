@@ -96,5 +96,6 @@ def sample_observation(
             values.flat[rng.integers(leaf.size)] = 1
     scale = actor.preprocessing[0] if actor and actor.preprocessing else None
     if isinstance(scale, Normalize) and leaves[0].is_continuous:
-        row[0][...] = scale.mean + scale.deviation * rng.standard_normal(leaves[0].shape)
+        deviation = np.nan_to_num(scale.deviation, posinf=1.0)  # That of an ignored reading.
+        row[0][...] = scale.mean + deviation * rng.standard_normal(leaves[0].shape)
     return row

@@ -95,8 +95,10 @@ class Networks:
     def formats(self, layouts: Layouts) -> Formats:
         """Raises ``ConfigurationError`` if the algorithm cannot take these spaces."""
         config, forms = self._config, None
-        if self._is_sac and self._has_memory and self._are_default:
-            raise ConfigurationError("SAC has no recurrent network. Use PPO, APPO or IMPALA.")
+        lacks_memory = self._is_sac or (self._is_dqn and self._is_old)
+        if lacks_memory and self._has_memory and self._are_default:
+            name = "SAC" if self._is_sac else "DQN on the old API stack"
+            raise ConfigurationError(f"{name} has no recurrent network. Use PPO, APPO or IMPALA.")
         if self._are_default:
             self._require_fitting_actions(layouts.action)
             forms = list(map(self._action_form, layouts.action.leaves))

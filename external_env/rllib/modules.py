@@ -53,9 +53,10 @@ class ScaledRLModule(TorchRLModule):
 
     @torch.no_grad()
     def start_undecided(self, head: torch.nn.Module) -> None:
-        """Does nothing if the user has chosen how the head's weights begin."""
+        """Does nothing if the config says how the head's weights begin."""
         layers = [each for each in head.modules() if isinstance(each, torch.nn.Linear)]
-        if layers and not self.model_config.get("head_fcnet_kernel_initializer"):
+        keeps = map(self.model_config.get, ("head_fcnet_kernel_initializer", "keeps_first_weights"))
+        if layers and not any(keeps):
             for weights in layers[-1].parameters():
                 weights.mul_(_FIRST_OUTPUTS)
 

@@ -159,7 +159,7 @@ def test_a_run_is_saved_and_resumed(run, tmp_path, home, api_stack, private_ray)
     ("name", "status", "stopped_by"), [("Plant", 0, "serving_finished"), ("Crashing", 3, "error")]
 )
 def test_your_own_env_is_trained_until_it_stops(run, name, status, stopped_by):
-    result = run("train", "--serving", f"plant:{name}", "--json")
+    result = run("train", "--algo", "pg", "--serving", f"plant:{name}", "--json")
     report = json.loads(result.stdout)
     assert (result.returncode, report["stopped_by"]) == (status, stopped_by)
     assert (report["reached"], report["mean_return"]) == (None, 7)

@@ -50,6 +50,7 @@ def train_dqn(trained, make_env):
         "dqn",
         make_env,
         3,
+        scale_rewards=False,
         num_steps_sampled_before_learning_starts=40,
         target_network_update_freq=40,
     )

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("private_ray")]
 def learns(learning_seed):
     def attempt(make, **options):
         try:
-            steps = assert_learns(make, seed=learning_seed, **options)
+            steps = assert_learns(make, algo="pg", seed=learning_seed, **options)
         except AssertionError as miss:
             print(miss)
             return False
@@ -59,8 +59,6 @@ def test_two_players_need_a_policy_each(learns, api_stack, game, apart):
 def test_recall_needs_memory(learns, api_stack, use_lstm):
     def configure(config):
         quickly(config, lr=0.005, use_lstm=use_lstm, lstm_cell_size=64, max_seq_len=3)
-        # PG takes the logged step for its own. Any weight on it can drive the policy to one action.
-        config.training(standardize_returns=False)
 
     options = {"stop_return": 0.8, "max_steps": 4000, "stack": api_stack, "configure": configure}
     assert learns(games.Recall, **options) == use_lstm

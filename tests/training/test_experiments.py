@@ -6,13 +6,15 @@ import os
 import shutil
 import signal
 import struct
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from tensorboardX.proto.event_pb2 import Event
 
-from external_env import ConfigurationError, Policy
+from external_env import ConfigurationError, ExternalEnv, Policy
 from external_env._core.spaces import Spaces
 from external_env.offline import evaluate
 from external_env.policy._policy import source_of
@@ -177,6 +179,49 @@ def test_run_format_2_opens(tmp_path):
     assert (run.settings.normalize, len(run.evaluations)) == (True, 2)
     assert gather(tmp_path / "experiment.yaml", (), {})[0]["rllib"]["model"]["fcnet_hiddens"] == [4]
     assert Policy.load(tmp_path).act([0, 0, 0.2, 0.2]) == 1
+
+
+def test_run_format_3_opens(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "samples/run-v3-ppo-new.zip", tmp_path)
+    settings, policy = RunFolder(tmp_path).read().settings, Policy.load(tmp_path)
+    assert (settings.algo, settings.normalize, settings.scale_rewards) == ("ppo", True, True)
+    assert [policy.act([0, 0, lean, lean]) for lean in (-0.2, 0.2)] == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_stored_run_resumes_as_it_was_and_starts_a_run_that_acts_alike(private_ray, tmp_path):
+    stored, tuned = tmp_path / "stored", tmp_path / "tuned"
+    shutil.unpack_archive(Path(__file__).parents[1] / "samples/run-v2-ppo-new.zip", stored)
+    train(init_from=stored, lr=1e-12, max_steps=1, out=tuned, train_batch_size=2)
+    seen = np.random.default_rng(0).normal(0, 0.1, (50, 4))
+    before, after = (list(map(Policy.load(run).act, seen)) for run in (stored, tuned))
+    assert before == after
+    assert set(after) == {0, 1}
+    train(resume=stored, max_steps=RunFolder(stored).read().history[-1].steps + 1)
+    assert RunFolder(stored).read().settings.scale_rewards is False
+    assert Checkpoint.read(stored).config().vf_loss_coeff == 0.01
+
+
+@pytest.mark.slow
+def test_a_failed_run_is_saved_and_then_raises(private_ray, tmp_path):
+    with pytest.raises(ConfigurationError, match=r"came from log_action.*Use dqn"):
+        train(serving="off-policy", max_steps=1000, out=tmp_path)
+    assert RunFolder(tmp_path).read().history[-1].steps == 1000
+
+
+@pytest.mark.slow
+def test_a_clone_ignores_a_reading_that_never_varied_in_its_log(private_ray, tmp_path):
+    with closing(
+        ExternalEnv(Box(0, 100, (1,)), Box(0, 50, (2,)), record_to=tmp_path / "log")
+    ) as env:
+        episode = env.start_episode()
+        for inside in np.random.default_rng(0).uniform(17, 21, 500):
+            env.log_action(episode, [inside, 21.0], [25 * (21 - inside)])
+    train(algo="bc", recording=tmp_path / "log", max_steps=8000, out=tmp_path / "run")
+    Policy.load(tmp_path / "run").export(tmp_path / "clone.onnx")
+    for clone in map(Policy.load, (tmp_path / "run", tmp_path / "clone.onnx")):
+        actions = [clone.act([inside, 21.001])[0] for inside in (17.5, 18.5, 19.5, 20.5)]
+        assert actions == pytest.approx([87.5, 62.5, 37.5, 12.5], abs=4)
 
 
 def test_events_go_on_after_a_full_disk(tmp_path, monkeypatch):

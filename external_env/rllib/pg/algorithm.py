@@ -47,6 +47,11 @@ class PGConfig(ActorCriticConfig):
         if self.framework_str not in ("torch", "tf2"):
             raise ConfigurationError(f"PG runs on torch or tf2, not on {self.framework_str!r}.")
 
+    @property
+    def _model_config_auto_includes(self) -> dict[str, Any]:
+        # With one update a batch, growing a policy head from almost 0 would take many batches.
+        return super()._model_config_auto_includes | {"keeps_first_weights": True}
+
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(module_class=PGTorchRLModule, catalog_class=PGCatalog)
 

@@ -32,7 +32,6 @@ class PGTorchRLModule(ScaledRLModule, InferenceOnlyAPI):
         self.pi = self.catalog.build_pi_head(framework="torch")
         self.vf = self.catalog.build_vf_head(framework="torch")
         self.add_scales(for_values=True)
-        self.start_undecided(self.pi)
 
     def get_initial_state(self) -> Any:
         return getattr(self.encoder, "get_initial_state", dict)()

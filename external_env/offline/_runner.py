@@ -49,6 +49,10 @@ class EstimateRunner(OfflineEvaluationRunner):
         self.metrics.log_value((ALL_MODULES, DATASET_NUM_ITERS_EVALUATED), 1, reduce="sum")
         return self.metrics.reduce()
 
+    def get_loss_for_module_fn(self) -> Any:
+        """``run`` needs none, and RLlib would not find one that a learner inherits."""
+        return lambda *_, **__: None
+
     def _runner(self, env: ExternalEnv, *, explore: bool) -> Any:
         runner = bare_runner(self.config, env, explore=explore)
         if any(isinstance(c, MeanStdFilter) for c in _internals.env_to_module(runner).connectors):

@@ -135,10 +135,6 @@ def learner_connector_factory(config: Any) -> Any:
     return config._learner_connector
 
 
-def learner_connectors(learner: Any) -> ConnectorPipelineV2:
-    return learner._learner_connector
-
-
 def forward_exploration(module: Any, batch: dict[str, Any]) -> dict[str, Any]:
     """Leaves out the checks round the public method, which tracing cannot pass."""
     return dict(module._forward_exploration(batch))

@@ -24,7 +24,6 @@ from external_env.rllib.modules import Batch
 
 VARIABLES = "external_env_variables"
 """The key of a learner's state for what it has learned beside its networks."""
-GAE = "GeneralAdvantageEstimation"
 
 
 class ScalingLearner(TorchLearner):
@@ -174,7 +173,7 @@ class PPOLearner(ActorCriticLearner, PPOTorchLearner):
 
     def build(self) -> None:
         super().build()
-        self._learner_connector.remove(GAE)
+        self._learner_connector.remove("GeneralAdvantageEstimation")
         self._learner_connector.append(ForEachTrainedModule(self, self.add_targets))
 
     def before_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:

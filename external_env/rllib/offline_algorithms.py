@@ -15,13 +15,13 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.cql.torch.cql_torch_learner import CQLTorchLearner
 from ray.rllib.algorithms.cql.torch.default_cql_torch_rl_module import DefaultCQLTorchRLModule
 from ray.rllib.algorithms.marwil.torch.marwil_torch_learner import MARWILTorchLearner
+from ray.rllib.connectors.learner import GeneralAdvantageEstimation
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from external_env.rllib._learning.configs import ScalingConfig
 from external_env.rllib._learning.replay import ReplayConfig, Replaying
 from external_env.rllib._learning.training_step import sample_episodes, sync_weights, update
 from external_env.rllib.learners import (
-    GAE,
     ActionValueLearner,
     ForEachTrainedModule,
     SACLearner,
@@ -64,9 +64,9 @@ class _MARWILLearner(ScalingLearner, MARWILTorchLearner):
 
     def build(self) -> None:
         super().build()
-        if self._learner_connector[GAE]:
+        if self._learner_connector[GeneralAdvantageEstimation]:
             scaling = ForEachTrainedModule(self, self.scale_rewards)
-            self._learner_connector.insert_before(GAE, scaling)
+            self._learner_connector.insert_before(GeneralAdvantageEstimation, scaling)
 
 
 class _CQLLearner(ActionValueLearner, CQLTorchLearner):

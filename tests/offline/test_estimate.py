@@ -133,9 +133,8 @@ def test_a_training_run_reports_the_same_numbers(checkpoint, coin_flips):
 
 @pytest.mark.slow
 def test_the_commands_record_estimate_and_draw(run, tmp_path):
-    assert (
-        run("train", *["--max-steps", "400", "--out", "run", "--record", "steps"]).returncode == 0
-    )
+    options = "--algo", "pg", "--max-steps", "400", "--out", "run", "--record", "steps"
+    assert run("train", *options).returncode == 0
     steps = pd.read_parquet(tmp_path / "steps")
     result = run("estimate", "run", "steps", "--json", "--plot", "value.png")
     printed = json.loads(result.stdout)

@@ -187,7 +187,7 @@ class PPOLearner(ActorCriticLearner, PPOTorchLearner):
         self, module_id: str, config: Any, batch: Batch, policy: Any, outputs: Outputs
     ) -> tuple[Outputs, Batch]:
         divergences = None
-        if config.use_kl_loss:
+        if config.use_kl_loss and config.kl_coeff:
             kind = self.part_of(module_id, "get_exploration_action_dist_cls")()
             divergences = kind.from_logits(batch[Columns.ACTION_DIST_INPUTS]).kl(policy)
         return outputs.near(batch[Columns.ACTION_LOGP], divergences), batch

@@ -67,8 +67,8 @@ def recipe(
         normalize: Learn the observations' mean and deviation, and scale them by those. The
             scale is a layer of the network, so checkpoints and exported files hold it.
         scale_rewards: Learn the rewards' size too, so that their unit does not matter.
-        max_steps: How many steps are going to be trained on. DQN's exploration, and its and PPO's
-            learning rate, then fall over that many. It stops nothing.
+        max_steps: How many steps are going to be trained on. The recipe's schedules, such as DQN's
+            exploration, then run over that many. It stops nothing.
 
     Returns:
         A config that can be changed like any other.
@@ -183,7 +183,7 @@ def _ppo(stack: str, max_steps: int | None) -> _Recipe:
         gamma=0.98,
         lambda_=0.9,
         clip_param=0.2,
-        use_kl_loss=False,
+        kl_coeff=0.0,
         vf_loss_coeff=0.5,
         grad_clip=0.5,
     )
@@ -276,7 +276,9 @@ def _cloning(name: str, stack: str, max_steps: int | None) -> _Recipe:
     config.env_runners(rollout_fragment_length=1000, batch_mode="truncate_episodes")
     if name == "MARWIL":
         config.training(vf_coeff=0.5, gamma=0.95, moving_average_sqd_adv_norm_update_rate=0.05)
-    return config, {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
+    # A rule has no noise, so an unbounded deviation would shrink until the updates diverge.
+    network = {"fcnet_hiddens": [64, 64], "vf_share_layers": False, "log_std_clip_param": 3.0}
+    return _with_falling_rate(config, stack, max_steps), network
 
 
 def _cql(stack: str, max_steps: int | None) -> _Recipe:

@@ -54,7 +54,7 @@ def config_for(settings: Settings, spaces: Spaces, max_steps: int | None = None)
         multi_agent=spaces.is_multi_agent,
         masked=settings.masked,
         normalize=settings.normalize is not False,
-        scale_rewards=settings.scale_rewards,
+        scale_rewards=settings.scale_rewards is not False,
         max_steps=max_steps,
     )
     config.env_runners(num_env_runners=settings.runners).debugging(log_level="ERROR")
@@ -89,7 +89,7 @@ def apply(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
             applied[name] = _like(name, known[name], value)
             setattr(config, name, applied[name])
     if "lr" in applied and "lr_schedule" in known.keys() - applied.keys():
-        config.lr_schedule = None  # The recipe's would outrank it.
+        config.lr_schedule = applied["lr_schedule"] = None  # The recipe's would outrank it.
     # Where both are set, the first would be ignored.
     if "train_batch_size" in applied and "train_batch_size_per_learner" not in applied:
         config.train_batch_size_per_learner = config.train_batch_size // max(1, config.num_learners)
@@ -217,6 +217,8 @@ def _give_policies(config: Any, settings: Settings, spaces: Spaces) -> None:
             raise ConfigurationError(
                 f"The env has no agent {pattern!r}.{nearest(pattern, spaces.pairs)}"
             )
+    for name in {"normalize", "scale_rewards"}.intersection(set().union(*entries.values())):
+        raise ConfigurationError(f"{name} holds for all policies. Set it beside policies.")
     trained = [name for name, entry in entries.items() if as_bool(entry.pop("train", True))]
     models = {
         name: _model_options(config, entry.pop("model", {})) for name, entry in entries.items()

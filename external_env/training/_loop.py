@@ -170,7 +170,11 @@ def _prepare(run: Run, job: Job) -> tuple[Any, WarmStart | None]:
         path = run.settings.init_from
         warm_start = None if path is None else WarmStart(path, spaces)
         settings = warm_start.adopt(run.settings) if warm_start else run.settings
-        run.settings = dataclasses.replace(run.settings, normalize=settings.normalize is not False)
+        run.settings = dataclasses.replace(
+            run.settings,
+            normalize=settings.normalize is not False,
+            scale_rewards=settings.scale_rewards is not False,
+        )
         return config_for(settings, spaces, job.max_steps), warm_start
 
 

@@ -49,8 +49,8 @@ class Settings:
     """If set, the env is a server with these, and ``serving`` is ``SERVER``."""
     env_config: dict[str, Any] | None = None
     normalize: bool | None = None
-    """``None`` is on, unless ``init_from`` has a policy that was trained without it."""
-    scale_rewards: bool = True
+    scale_rewards: bool | None = None
+    """``None`` is on, for both, unless what ``init_from`` names was trained without it."""
     masked: bool = False
     init_from: str | None = None
     recording: str | None = None

@@ -21,6 +21,7 @@ from external_env.training._settings import Settings, merge
 
 # These options mean the same on both API stacks.
 _SHAPE = ("fcnet_hiddens", "fcnet_activation")
+_DQN_SHAPE = ("dueling", "hiddens", "num_atoms", "v_min", "v_max")
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,15 @@ class WarmStart:
         rllib = merge({"model": model}, settings.rllib)
         for name in "normalize_actions", "clip_actions":
             rllib.setdefault(name, getattr(source, name))
-        return dataclasses.replace(settings, normalize=is_scaled, rllib=rllib)
+        scale_rewards = settings.scale_rewards
+        if type(source).__name__.lower() == f"{settings.algo}config" and is_same_stack:
+            for name in _DQN_SHAPE if settings.algo == "dqn" else ():
+                rllib.setdefault(name, getattr(source, name))
+            if settings.algo in ("dqn", "sac") and scale_rewards is None:
+                scale_rewards = source.get("scale_rewards", False)  # So its action values hold.
+        return dataclasses.replace(
+            settings, normalize=is_scaled, scale_rewards=scale_rewards, rllib=rllib
+        )
 
     def apply(self, algo: Any) -> None:
         is_new = algo.config.enable_rl_module_and_learner

@@ -11,15 +11,20 @@ from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.models.modelv2 import ModelV2
+from ray.rllib.models.torch.fcnet import FullyConnectedNetwork
 
 from external_env import ConfigurationError, ExternalEnvWarning, rllib
 from external_env._core.batching import BatchSize, Unit
+from external_env._core.spaces import Spaces
 from external_env.rllib import ExternalEnvRunner, recipe
 from external_env.rllib._learning.training_step import sample_batches
 from external_env.rllib.recipes import flatten_unless_box
+from external_env.training._config import config_for
+from external_env.training._settings import Settings
 from mock_envs import MockEnv
 from serving_adapters import MultiServing, SimpleOffPolicyServing
-from tests.helpers import creator
+from tests.helpers import NUMBER, creator
 from tests.rllib.test_scales import Meter, small
 
 pytestmark = pytest.mark.slow
@@ -47,7 +52,7 @@ def learned(algo):
 @pytest.mark.parametrize("algo_name", ["ppo", "sac"])
 def test_a_restore_brings_back_all_that_was_learned(build_algo, api_stack, algo_name, tmp_path):
     config = small(algo_name, api_stack, max_steps=1000).environment(Meter, env_config=METER)
-    algo = build_algo(config.training(use_kl_loss=True) if algo_name == "ppo" else config)
+    algo = build_algo(config.training(kl_coeff=0.2) if algo_name == "ppo" else config)
     fresh = learned(algo)
     algo.train()
     algo.train()
@@ -55,6 +60,7 @@ def test_a_restore_brings_back_all_that_was_learned(build_algo, api_stack, algo_
     restored = Algorithm.from_checkpoint(str(tmp_path))
     try:
         np.testing.assert_equal(learned(restored), learned(algo))
+        assert algo_name == "sac" or restored._has_acted  # Or logged steps would stop it now.
         assert learned(algo)[1:] != fresh[1:] or (algo_name, api_stack) == ("sac", "old")
         if algo_name == "sac":  # Its buffer is empty, and a few steps would be overfitted.
             restored.training_step()
@@ -129,6 +135,27 @@ def test_the_default_models_options_train_or_are_refused(build_algo, algo_name, 
     algo = build_algo(config)
     algo.train()
     assert algo.learner_group.get_weights()["default_policy"]["observation_scale.count"] > 0
+
+
+def test_a_rate_outranks_the_old_stacks_schedule_from_a_recipe():
+    assert recipe(stack="old", max_steps=1000).training(lr=1e-5).lr_schedule is None
+    settings = Settings(stack="old", policies={"slow": {"agents": "*", "lr": 1e-5}})
+    config = config_for(settings, Spaces.multi(NUMBER, NUMBER, ["a"]), 1000)
+    assert config.lr_schedule is not None
+    assert config.policies["slow"].config == {"lr": 1e-5, "lr_schedule": None, "model": {}}
+
+
+class WithoutCritic(FullyConnectedNetwork):
+    value_function = ModelV2.value_function
+
+
+def test_pg_trains_an_old_stack_model_that_has_no_critic(build_algo):
+    config = small("pg", "old").training(model={"custom_model": WithoutCritic})
+    algo = build_algo(config.environment(Meter, env_config=METER))
+    before = tree.map_structure(np.copy, algo.get_weights()["default_policy"])
+    algo.train()
+    name = "_logits._model.0.bias"
+    assert (algo.get_weights()["default_policy"][name] != before[name]).all()
 
 
 def test_a_connector_factory_may_be_told_nothing_as_on_ray_2_46():

@@ -15,7 +15,7 @@ from external_env.rllib._learning.scales import ObservationScale, RewardScale
 from external_env.testing._rig import sampled_steps
 
 
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=6), st.sampled_from([1e-12, 1, 1e12]))
+@given(st.lists(st.integers(2, 40), min_size=1, max_size=6), st.sampled_from([1e-12, 1, 1e12]))
 def test_a_scale_has_the_statistics_of_all_that_it_was_shown(sizes, unit):
     rows = np.float32(unit * np.random.default_rng(0).normal(3, 2, (sum(sizes) + 2, 3)))
     scale = ObservationScale(3)
@@ -33,6 +33,16 @@ def test_a_reading_that_never_varied_is_ignored_and_a_mask_is_left_alone():
     shown = np.float32([[0, 21.001, 21.001], [1, 1e6, 0]])
     assert scale(torch.from_numpy(shown)).tolist() == [[0, 0, 0], [1, 0, 0]]
     assert scale.as_step()([shown])[0].tolist() == [[0, 0, 0], [1, 0, 0]]
+
+
+def test_a_reading_that_begins_to_vary_late_is_faded_in():
+    scale, shown = ObservationScale(1), []
+    scale.update(torch.full((10_000, 1), 21.0))
+    for rows in 10, 10**6:
+        scale.update(21.001 + 0.001 * (torch.arange(rows) % 2)[:, None])
+        shown.append(scale(torch.tensor([21.002])).item())
+    assert shown[0] < 0.05
+    assert shown[1] == pytest.approx(1, abs=0.05)
 
 
 def test_a_rare_reward_does_not_become_a_huge_one():

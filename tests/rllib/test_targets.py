@@ -59,6 +59,11 @@ def test_the_policy_answers_for_what_follows_a_rule_that_seldom_acts():
     assert (columns["trains_critic"][-1], columns["advantages"][-1]) == (1, 0)
 
 
+def test_a_safety_rule_may_look_at_a_sum_of_readings():
+    observations = np.random.default_rng(0).normal(size=(1000, 8))
+    assert not takes_turns(observations, observations.sum(1) > 3).any()
+
+
 @pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
 @pytest.mark.parametrize("share", [0.3, 0.9])
 def test_a_safety_rule_is_told_from_one_that_takes_turns(share, unit):

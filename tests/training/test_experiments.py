@@ -203,6 +203,14 @@ def test_a_stored_run_resumes_as_it_was_and_starts_a_run_that_acts_alike(private
 
 
 @pytest.mark.slow
+def test_a_stored_duelling_dqn_starts_a_run_that_acts_alike(private_ray, tmp_path):
+    stored, tuned = tmp_path / "stored", tmp_path / "tuned"
+    shutil.unpack_archive(Path(__file__).parents[1] / "samples/run-v1-dqn-old.zip", stored)
+    train(algo="dqn", stack="old", init_from=stored, max_steps=1, out=tuned)
+    np.testing.assert_equal(*(Checkpoint.read(run).weights() for run in (stored, tuned)))
+
+
+@pytest.mark.slow
 def test_a_failed_run_is_saved_and_then_raises(private_ray, tmp_path):
     with pytest.raises(ConfigurationError, match=r"came from log_action.*Use dqn"):
         train(serving="off-policy", max_steps=1000, out=tmp_path)

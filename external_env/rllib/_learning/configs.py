@@ -26,6 +26,9 @@ class ScalingConfig(AlgorithmConfig):
     def training(self, **settings: Any) -> Any:
         for name in settings.keys() & self.own_settings:
             setattr(self, name, settings.pop(name))
+        schedule = self.get("lr_schedule")
+        if "lr" in settings and schedule and schedule[0][1] == self.lr:
+            settings.setdefault("lr_schedule", None)  # A recipe's, which would outrank the rate.
         return super().training(**settings)
 
     def validate(self) -> None:
@@ -47,12 +50,16 @@ class ActorCriticConfig(ScalingConfig):
     """What PG, PPO, APPO and IMPALA share."""
 
     simple_optimizer: Any
-    own_settings = (*ScalingConfig.own_settings, "lambda_", "vf_loss_coeff", "max_logged_steps")
+    own_settings = (
+        *ScalingConfig.own_settings,
+        *("lambda_", "vf_loss_coeff", "max_logged_steps", "rule_is_part_of_env"),
+    )
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class)
         self.lambda_ = 1.0
         self.max_logged_steps: int | None = 10_000
+        self.rule_is_part_of_env = False
 
     def validate(self) -> None:
         # The old stack's optimizer for several GPUs leaves out the rows after the last whole batch.

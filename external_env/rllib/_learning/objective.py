@@ -60,6 +60,7 @@ class Objective:
             standardize is not False,
             config.get("vtrace_clip_rho_threshold", 1.0) or math.inf,
             config.get("vtrace_clip_pg_rho_threshold", 1.0) or math.inf,
+            config["rule_is_part_of_env"],
         )
         return cls(
             estimator,

@@ -4,6 +4,7 @@ from typing import Any
 
 import tree
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.execution.rollout_ops import standardize_fields
 from ray.rllib.policy.sample_batch import concat_samples
 from ray.rllib.utils.metrics import (
     LEARNER_RESULTS,
@@ -14,7 +15,10 @@ from ray.rllib.utils.metrics import (
 from external_env.errors import ConfigurationError
 from external_env.rllib import _internals
 from external_env.rllib._learning.objective import OWN_SHARE
+from external_env.rllib._learning.targets import ADVANTAGES
 from external_env.rllib._learning.training_step import sample_batches
+
+_HAS_ACTED = "external_env_has_acted"
 
 
 class NeedsOwnActions(Algorithm):
@@ -35,6 +39,22 @@ class NeedsOwnActions(Algorithm):
             if self.config.max_logged_steps is not None:
                 self.require_own_actions(self.config.max_logged_steps)
         return result
+
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {**super().get_state(*args, **kwargs), _HAS_ACTED: self._has_acted}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._has_acted = state.get(_HAS_ACTED, True)
+
+    # The old API stack saves through these two.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), _HAS_ACTED: self._has_acted}  # type: ignore[dict-item]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._has_acted = state.get(_HAS_ACTED, True)
 
     def require_own_actions(self, patience: int = 1) -> None:
         """Raises ``ConfigurationError`` if at least so many steps came, and all were logged."""
@@ -57,6 +77,8 @@ def train_policies(algo: Any) -> dict[str, Any]:
     for policy_id in algo.env_runner.get_policies_to_train(batch) & batch.policy_batches.keys():
         if add_targets := getattr(algo.get_policy(policy_id), "add_targets", None):
             add_targets(batch[policy_id])
+        else:  # A policy of TensorFlow's or of the user's, whose worker has made the advantages.
+            standardize_fields(batch[policy_id], [ADVANTAGES])
     train = train_one_step if algo.config.simple_optimizer else multi_gpu_train_one_step
     results: dict[str, Any] = train(algo, batch)
     algo.env_runner_group.sync_weights(

@@ -63,7 +63,7 @@ class ReplayConfig(ScalingConfig):
         )
 
     def _fitted(self, buffer: dict[str, Any]) -> dict[str, Any]:
-        is_uniform = buffer.get("alpha") == 0
+        is_uniform = buffer.get("prioritized_replay_alpha", buffer.get("alpha")) == 0
         if is_uniform:
             buffer = {
                 name: value for name, value in buffer.items() if name not in ("alpha", "beta")

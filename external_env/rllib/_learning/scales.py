@@ -63,14 +63,19 @@ class Scale(torch.nn.Module):
 class ObservationScale(Scale):
     """A network's first layer. An image has statistics for each channel, not for each pixel.
 
-    Until the first update, it only clips.
+    Until the first update, it only clips. A reading that begins to vary late is faded in, because
+    the weights that it meets have never been trained.
 
     Args:
         mask_size: So many leading entries are an action mask, whose zeros must stay zeros.
     """
 
+    varied_count: torch.Tensor
+    """For each entry, how many rows have come since it first varied."""
+
     def __init__(self, size: int, mask_size: int = 0) -> None:
         super().__init__(size)
+        self.register_buffer("varied_count", torch.zeros(size))
         self._mask_size = mask_size
         self.factor.fill_(1)
 
@@ -84,6 +89,8 @@ class ObservationScale(Scale):
 
     def merge(self, count: int, mean: torch.Tensor, variance: torch.Tensor) -> None:
         super().merge(count, mean, variance)
+        self.varied_count += count * (self.factor > 0)
+        self.factor *= self.varied_count / self.count
         self.mean[: self._mask_size], self.factor[: self._mask_size] = 0, 1
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:

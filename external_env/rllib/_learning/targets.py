@@ -39,13 +39,16 @@ class Estimator:
     """Whether the advantages get a mean of 0 and a standard deviation of 1."""
     value_ratio_limit: float = 1.0
     policy_ratio_limit: float = 1.0
+    rule_is_part_of_env: bool = False
+    """Whether that is so in every state, and need not be found out."""
 
     def estimate(self, steps: Steps, ratios: np.ndarray | float = 1.0) -> dict[str, np.ndarray]:
         """``ratios`` are the actions' probabilities now, divided by those when they were drawn."""
         is_own, trains_critic = steps.is_real & ~steps.is_logged, steps.is_real.copy()
-        trains_critic[steps.is_real] = ~takes_turns(
-            steps.observations[steps.is_real], steps.is_logged[steps.is_real]
-        )
+        if not self.rule_is_part_of_env:
+            trains_critic[steps.is_real] = ~takes_turns(
+                steps.observations[steps.is_real], steps.is_logged[steps.is_real]
+            )
         # A ratio of 0 cuts the trace, so that the step before bootstraps from this step's value.
         ratios = np.where(is_own, ratios, trains_critic)
         discounts = np.where(steps.is_terminated, 0.0, self.gamma)

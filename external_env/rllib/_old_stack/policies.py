@@ -116,7 +116,8 @@ class PPOPolicy(ActorCriticPolicy, PPOTorchPolicy):
         self, model: Any, batch: SampleBatch, policy: Any, outputs: Outputs
     ) -> tuple[Outputs, None]:
         drawn_from = self.dist_class(batch[SampleBatch.ACTION_DIST_INPUTS], model)
-        divergences = drawn_from.kl(policy) if self.config["use_kl_loss"] else None
+        is_penalized = self.config["use_kl_loss"] and self.config["kl_coeff"]
+        divergences = drawn_from.kl(policy) if is_penalized else None
         return outputs.near(batch[SampleBatch.ACTION_LOGP], divergences), None
 
 

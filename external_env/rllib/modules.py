@@ -129,8 +129,14 @@ class SACRLModule(ScaledRLModule, DefaultSACTorchRLModule):
         DefaultSACTorchRLModule.setup(self)
         self.add_scales()
         self.start_undecided(self.pi)
+
+    def get_inference_action_dist_cls(self) -> Any:
         if isinstance(self.action_space, spaces.Box):
-            self.action_dist_cls = SquashedMeanGaussian
+            return SquashedMeanGaussian
+        return super().get_inference_action_dist_cls()
+
+    def get_exploration_action_dist_cls(self) -> Any:
+        return self.get_inference_action_dist_cls()
 
     def _forward_inference(self, batch: Batch) -> Any:
         return super()._forward_inference(self.scaled(batch))

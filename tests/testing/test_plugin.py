@@ -76,7 +76,7 @@ def test_assert_learns_passes_on_learning(private_ray, api_stack):
 
 def test_assert_learns_fails_with_the_curve(private_ray):
     with pytest.raises(
-        AssertionError, match=r"PG did not reach .* 0.9: it was 0.0 after 150 steps"
+        AssertionError, match=r"PPO did not reach .* 0.9: it was 0.0 after 150 steps"
     ):
         assert_learns(
             lambda: SimpleServing(WithheldRewards(BanditEnv([0, 1]))),

@@ -23,6 +23,8 @@ from external_env.rllib._learning.targets import ADVANTAGES
 from external_env.rllib._old_stack.fragments import mark_fragment, steps_of
 from external_env.rllib._old_stack.scaling import ScalingPolicy, shallow_copy
 
+_FIRST_BIAS = 0.1
+
 
 class _ActionValuePolicy(ScalingPolicy):
     """Scales rewards as it trains on them, so that a replay buffer keeps the user's own."""
@@ -30,6 +32,15 @@ class _ActionValuePolicy(ScalingPolicy):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._loss: Any = functools.partial(self._scaled_loss, self._loss)
+        if self.observation_scale is not None:
+            self._start_biases_off_zero()
+
+    def _start_biases_off_zero(self: Any) -> None:
+        """A constant observation is scaled to 0, where a ReLU without a bias has no gradient."""
+        for layer in self.model.modules():
+            if isinstance(layer, torch.nn.Linear) and layer.bias is not None:
+                torch.nn.init.uniform_(layer.bias, -_FIRST_BIAS, _FIRST_BIAS)
+        self.update_target(tau=1.0)
 
     def _scaled_loss(self, loss: Any, policy: Any, model: Any, kind: Any, batch: Any) -> Any:
         self.learn_scale(batch)

@@ -116,6 +116,12 @@ class DQNRLModule(ScaledRLModule, DefaultDQNTorchRLModule):
 class SquashedMeanGaussian(TorchSquashedGaussian):
     """RLlib's class squashes what it draws, but leaves tanh out of the greedy action."""
 
+    @classmethod
+    def from_logits(cls, *args: Any, **kwargs: Any) -> Any:
+        distribution = super().from_logits(*args, **kwargs)
+        distribution.__class__ = cls  # Early releases build their own class, whichever is asked.
+        return distribution
+
     def to_deterministic(self) -> Any:
         deterministic = super().to_deterministic()
         deterministic.loc = torch.tanh(self.loc)

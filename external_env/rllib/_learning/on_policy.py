@@ -50,7 +50,7 @@ class NeedsOwnActions(Algorithm):
     # The old API stack saves through these two.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), _HAS_ACTED: self._has_acted}  # type: ignore[dict-item]
+        return {**super().__getstate__(), _HAS_ACTED: self._has_acted}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

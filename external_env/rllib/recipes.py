@@ -194,7 +194,6 @@ def _dqn(stack: str, max_steps: int | None) -> _Recipe:
     config = _on(stack, DQNConfig()).training(
         lr=1e-3,
         gamma=0.99,
-        n_step="auto",
         dueling=False,
         scaled_reward_size=0.05,
         train_batch_size=128,
@@ -207,7 +206,7 @@ def _dqn(stack: str, max_steps: int | None) -> _Recipe:
     config.env_runners(rollout_fragment_length=8).reporting(min_sample_timesteps_per_iteration=400)
     exploring = max(1, round(_EXPLORING_SHARE * (max_steps or _USUAL_STEPS)))
     if stack == "new":
-        config.training(epsilon=[[0, 1.0], [exploring, 0.05]])
+        config.training(n_step="auto", epsilon=[[0, 1.0], [exploring, 0.05]])
     else:
         config.training(hiddens=[64], train_batch_size=_OLD_REPLAY_BATCH)
         config.env_runners(

@@ -183,8 +183,9 @@ def test_dqn_learns_from_a_replay(build_algo, tmp_path, learning_seed):
     algo = build_algo(config.training(num_steps_sampled_before_learning_starts=100))
     for _ in range(3):
         algo.train()
-    values = algo.get_module().compute_q_values({"obs": torch.tensor([[0.0], [1.0]])})["qf_preds"]
-    np.testing.assert_allclose(values.detach(), [[0.9, 1.9], [0, 1]], atol=0.3)
+    module = algo.get_module()
+    values = module.compute_q_values({"obs": torch.tensor([[0.0], [1.0]])})["qf_preds"].detach()
+    np.testing.assert_allclose(values * module.reward_scale.unit, [[0.99, 1.99], [0, 1]], atol=0.3)
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("private_ray")]
 def learns(learning_seed):
     def attempt(make, **options):
         try:
-            steps = assert_learns(make, algo="pg", seed=learning_seed, **options)
+            steps = assert_learns(make, seed=learning_seed, **{"algo": "pg"} | options)
         except AssertionError as miss:
             print(miss)
             return False
@@ -114,6 +114,6 @@ def test_sacs_critics_do_not_saturate(build_algo, learning_seed):
         algo.train()
     module = algo.learner_group._learner.module["default_policy"]
     shots = {"obs": torch.tensor([[0.5], [0.5]]), "actions": torch.tensor([[0.4], [-0.6]])}
-    hit, miss = module.compute_q_values(shots).tolist()
+    hit, miss = (module.compute_q_values(module.scaled(shots)) * module.reward_scale.unit).tolist()
     print(f"seed {seed}: a hit is worth {hit:.1f} (truly 0), a miss {miss:.1f} (truly -5)")
     assert hit - miss > 1

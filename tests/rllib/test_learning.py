@@ -40,7 +40,8 @@ def steps_to_reach_80(build_algo, api_stack, learning_seed):
         algo = build_algo(config)
         while steps[0] < max_steps:
             algo.train()
-            if len(returns) >= 100 and np.mean(returns[-100:]) >= 80:
+            # A quick learner plays fewer than 100 episodes, and then its first ones count too.
+            if len(returns) >= 50 and np.mean(returns[-100:]) >= 80:
                 print(f"{algo_name}, {loop}, {api_stack}, seed {learning_seed}: {steps[0]} steps")
                 return steps[0]
         return np.inf

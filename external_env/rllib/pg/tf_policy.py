@@ -23,7 +23,7 @@ class PGTF2Policy(ValueNetworkMixin, EagerTFPolicyV2):
         self.enable_eager_execution_if_necessary()
         self._objective = Objective.of(config)
         EagerTFPolicyV2.__init__(self, observation_space, action_space, config)
-        ValueNetworkMixin.__init__(self, {"use_gae": True})
+        ValueNetworkMixin.__init__(self, {**config, "use_gae": True})
         self.maybe_initialize_optimizer_and_loss()
 
     def postprocess_trajectory(self, sample_batch: SampleBatch, *_: Any, **__: Any) -> SampleBatch:

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from external_env._gc import collect_garbage_less_often
+from external_env._process.garbage import collect_garbage_less_often
 
 pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("tests.helpers")

@@ -15,8 +15,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from external_env._core import space_format
-from external_env._core.messages import nearest
+from external_env._messages import nearest
+from external_env._spaces import json_format
 from external_env.env import is_initialised, record
 from external_env.errors import ConfigurationError
 from external_env.multi_agent import ExternalMultiAgentEnv
@@ -214,7 +214,7 @@ def build_server(spaces: Any, options: Mapping[str, Any]) -> Any:
             tls.load_cert_chain(*options["tls"])
         except OSError as error:
             raise ConfigurationError(f"Cannot load the certificate and its key: {error}") from error
-    described = space_format.from_json(spaces)
+    described = json_format.from_json(spaces)
     if described.takes_any_agent:
         raise ConfigurationError('A server must know its agents. List them under "agents".')
     return PolicyServer(*described.as_declared(), **{**options, "tls": tls})

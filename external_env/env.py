@@ -14,11 +14,11 @@ from external_env._core.agents import table_for
 from external_env._core.batching import BatchRules, BatchSize, Unit
 from external_env._core.calls import callers_stack_level, validator_for
 from external_env._core.collector import Collector
-from external_env._core.messages import brief
 from external_env._core.policy import Policy
 from external_env._core.sampler import Sampler
-from external_env._core.spaces import Spaces
-from external_env._state import EnvState
+from external_env._core.state import EnvState
+from external_env._messages import brief
+from external_env._spaces.spaces import Spaces
 from external_env.errors import ConfigurationError, ExternalEnvWarning, PolicyFailed
 
 _Id = TypeVar("_Id", bound=Hashable)

@@ -5,7 +5,7 @@ from typing import Any, SupportsFloat
 
 from gymnasium import Space
 
-from external_env._core.spaces import Spaces
+from external_env._spaces.spaces import Spaces
 from external_env.env import ExternalEnv, declare_spaces
 
 _SpaceOrSpaces = Space[Any] | dict[Any, Space[Any]]

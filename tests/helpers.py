@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from external_env import ExternalEnv
 from external_env.env import state_of
-from external_env.testing._scripts import NUMBER, Script, all_steps, creator, play
+from external_env.testing.scripts import NUMBER, Script, all_steps, creator, play
 
 __all__ = ["NUMBER", "Script", "all_steps", "creator", "play"]
 
@@ -53,7 +53,7 @@ def set_clock(env, clock):
 
 def policy_of(runner):
     """The object that chooses a runner's actions."""
-    from external_env.rllib._sampling import sampling_of
+    from external_env.rllib.runners.sampling import sampling_of
 
     return sampling_of(runner).policy
 

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 from external_env import errors
 from external_env._core.lifecycle import EpisodeTable, finish
-from external_env._core.messages import call_error, unchanged
 from external_env._core.records import (
     REMEMBERED_AGENTS,
     Call,
@@ -15,7 +14,8 @@ from external_env._core.records import (
     Observations,
     Trajectory,
 )
-from external_env._core.spaces import EVERYONE, Agent, Spaces
+from external_env._messages import call_error, unchanged
+from external_env._spaces.spaces import EVERYONE, Agent, Spaces
 
 
 class AgentsEpisodeState(EpisodeState):

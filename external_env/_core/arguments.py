@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from external_env import errors
-from external_env._core.layout import Batch, Layout, ValidationError
-from external_env._core.messages import brief, call_error, unchanged
 from external_env._core.records import Info
-from external_env._core.spaces import ONLY_AGENT, Agent, Layouts
-from external_env._core.validation import BeyondLimit, Validator, numbers
+from external_env._messages import brief, call_error, unchanged
+from external_env._spaces.layout import Batch, Layout, ValidationError
+from external_env._spaces.spaces import ONLY_AGENT, Agent, Layouts
+from external_env._spaces.validation import BeyondLimit, Validator, numbers
 
 # Learners compute in float32, where anything larger becomes infinity.
 LARGEST_NUMBER = float(np.finfo(np.float32).max)

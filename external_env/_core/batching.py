@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from external_env._core.buffer import RolloutBuffer
 from external_env._core.records import EpisodePart, EpisodeState, Event, Fragment, Trajectory
-from external_env._core.spaces import ONLY_AGENT
+from external_env._spaces.spaces import ONLY_AGENT
 
 _log = logging.getLogger(__name__)
 

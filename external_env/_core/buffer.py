@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from external_env._core.layout import Batch
 from external_env._core.records import Event, Fragment, Info, Observations, Trajectory
-from external_env._core.spaces import Layouts, Spaces
+from external_env._spaces.layout import Batch
+from external_env._spaces.spaces import Layouts, Spaces
 
 # The names of the columns. Leaf i of a nested value is in the column (name, i).
 OBSERVATION, ACTION, UNCLIPPED = "observation", "action", "unclipped"

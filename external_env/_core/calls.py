@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from external_env import errors
 from external_env._core.arguments import Arguments, Site, check_step, copy_info, is_absent
-from external_env._core.layout import Value, join
-from external_env._core.messages import brief, call_error, where
 from external_env._core.records import Call, Ending, Info, Observations, PolicyOutput
-from external_env._core.spaces import EVERYONE, Agent, Spaces, builtin_id, is_agent_id
+from external_env._messages import brief, call_error, where
+from external_env._spaces.layout import Value, join
+from external_env._spaces.spaces import EVERYONE, Agent, Spaces, builtin_id, is_agent_id
 
 # RLlib's key for the part of an info that concerns every agent.
 _COMMON = "__common__"

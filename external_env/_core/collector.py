@@ -17,7 +17,6 @@ from external_env._core.agents import AgentsTable
 from external_env._core.batching import Batcher, BatchRules, BatchSize
 from external_env._core.buffer import RolloutBuffer
 from external_env._core.lifecycle import EpisodeTable
-from external_env._core.messages import call_error
 from external_env._core.policy import Recorder
 from external_env._core.records import (
     Call,
@@ -26,8 +25,9 @@ from external_env._core.records import (
     Info,
     RecordingStatus,
 )
-from external_env._core.spaces import ONLY_AGENT, Agent
 from external_env._core.work import Notice, Work, head_of, store_as_notices
+from external_env._messages import call_error
+from external_env._spaces.spaces import ONLY_AGENT, Agent
 
 # Ctrl-C may go to any thread. Its handler runs on the main one, but only once that is awake.
 _LONGEST_SLEEP_S = 0.25

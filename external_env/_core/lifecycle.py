@@ -9,10 +9,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
 from external_env import errors
-from external_env._core.layout import Batch
-from external_env._core.messages import call_error, unchanged
 from external_env._core.records import Call, Ending, EpisodeState, Trajectory
-from external_env._core.spaces import ONLY_AGENT, Spaces
+from external_env._messages import call_error, unchanged
+from external_env._spaces.layout import Batch
+from external_env._spaces.spaces import ONLY_AGENT, Spaces
 
 TRANSITIONS = {
     "request": {"open": "waiting"},

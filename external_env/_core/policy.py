@@ -4,8 +4,8 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from external_env._core.layout import Batch
 from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput
+from external_env._spaces.layout import Batch
 
 
 class Policy(abc.ABC):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from external_env._core.layout import Batch, join
-from external_env._core.spaces import ONLY_AGENT, Agent, Layouts
+from external_env._spaces.layout import Batch, join
+from external_env._spaces.spaces import ONLY_AGENT, Agent, Layouts
 
 Info = dict[Any, Any]
 

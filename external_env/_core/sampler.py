@@ -7,10 +7,10 @@ from typing import cast
 
 from external_env._core.batching import BatchRules, BatchSize
 from external_env._core.collector import Collector
-from external_env._core.messages import brief, describe
 from external_env._core.policy import Policy
 from external_env._core.records import Call, EpisodePart, EpisodeState, Event, Observations
 from external_env._core.work import Notice, Work
+from external_env._messages import brief, describe
 from external_env.errors import ConfigurationError, PolicyFailed, ServingFinished
 
 # When so many episodes in a row have been left out, no batch is ever going to fill.

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import Space, spaces
 
-from external_env._core.layout import Batch, Layout, Leaf, ValidationError
+from external_env._spaces.layout import Batch, Layout, Leaf, ValidationError
 
 ActionForm = Literal["same", "flat", "categories", "rounded"]
 """How the policy is shown one leaf of the action space.

@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium import spaces
 from msgspec import Struct
 
-from external_env._core.layout import Batch, Layout
 from external_env._core.records import PolicyOutput
 from external_env._inference.action_scale import ActionForm, ActionScale
 from external_env._inference.distributions import (
@@ -20,6 +19,7 @@ from external_env._inference.distributions import (
 )
 from external_env._inference.networks import Mlp, Network, Onnx
 from external_env._inference.preprocessing import Step
+from external_env._spaces.layout import Batch, Layout
 
 # The columns that an actor adds to its output. The first two have RLlib's names.
 DIST_INPUTS, POLICY_LOGP = "action_dist_inputs", "action_logp"

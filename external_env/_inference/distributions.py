@@ -9,8 +9,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from external_env._core.layout import Batch, ValidationError
 from external_env._inference.action_scale import ActionScale
+from external_env._spaces.layout import Batch, ValidationError
 
 Head = Literal["default", "q_values", "squashed", "squashed_mean"]
 """What a network's outputs mean.

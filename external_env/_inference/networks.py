@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct
 
-from external_env._core.layout import Batch, join
+from external_env._spaces.layout import Batch, join
 from external_env.errors import ConfigurationError
 
 Network = Callable[[np.ndarray, Batch], tuple[np.ndarray, Batch]]

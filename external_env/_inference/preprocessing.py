@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from msgspec import Struct
 
-from external_env._core.layout import Batch, Layout, Leaf, ValidationError, Value
+from external_env._spaces.layout import Batch, Layout, Leaf, ValidationError, Value
 
 Operation = Literal["from_zero", "one_hot", "resize", "float", "unit", "flat"]
 """What can be done to a leaf.

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import tree
 
-from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._inference.action_scale import ActionScale
 from external_env._recording import table
+from external_env._spaces.spaces import ONLY_AGENT, Spaces
 from external_env.errors import ConfigurationError
 
 _ROWS_AT_ONCE = 8192

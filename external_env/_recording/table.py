@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from external_env._core import buffer, space_format
-from external_env._core.layout import Batch, Layout, Leaf
-from external_env._core.messages import brief
+from external_env._core import buffer
 from external_env._core.records import NO_VERSION, Ending, EpisodeState, Fragment, Trajectory
-from external_env._core.spaces import Agent, Pair, Spaces
+from external_env._messages import brief
+from external_env._spaces import json_format
+from external_env._spaces.layout import Batch, Layout, Leaf
+from external_env._spaces.spaces import Agent, Pair, Spaces
 from external_env.errors import ConfigurationError
 
 FORMAT_VERSION = 2
@@ -25,7 +26,7 @@ def spaces_of(schema: Any, file: object) -> Spaces:
     try:
         stored = json.loads(schema.metadata[_METADATA_KEY])
         if stored["format_version"] <= FORMAT_VERSION:
-            return space_format.from_json(stored["spaces"])
+            return json_format.from_json(stored["spaces"])
     except (TypeError, ValueError, KeyError) as error:
         raise ConfigurationError(f"{file} is not part of a recording of ours.") from error
     raise ConfigurationError(
@@ -53,7 +54,7 @@ def to_table(spaces: Spaces, fragments: Sequence[Fragment], prefix: str) -> Any:
 
 
 def with_metadata(table: Any, spaces: Spaces) -> Any:
-    metadata = {"format_version": FORMAT_VERSION, "spaces": space_format.to_json(spaces)}
+    metadata = {"format_version": FORMAT_VERSION, "spaces": json_format.to_json(spaces)}
     return table.replace_schema_metadata({_METADATA_KEY: json.dumps(metadata)})
 
 

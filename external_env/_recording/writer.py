@@ -14,11 +14,11 @@ from weakref import WeakKeyDictionary
 
 import pyarrow.parquet
 
-from external_env._core import space_format
 from external_env._core.collector import Collector
 from external_env._core.records import Fragment, Trajectory
-from external_env._core.spaces import Spaces
 from external_env._recording import reader, table
+from external_env._spaces import json_format
+from external_env._spaces.spaces import Spaces
 from external_env.errors import ConfigurationError, RecordingFailed
 
 _BYTES_IN_A_FILE = 2**25
@@ -188,13 +188,13 @@ def _count_steps(fragments: list[Fragment]) -> int:
 
 
 def _prepare(folder: Path, spaces: Spaces) -> None:
-    described = space_format.to_json(spaces)
+    described = json_format.to_json(spaces)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigurationError(f"Cannot record to {folder}: {error.strerror}.") from error
     for file in reader.files_in(folder)[:1]:
-        if space_format.to_json(reader.spaces_in(file)) != described:
+        if json_format.to_json(reader.spaces_in(file)) != described:
             raise ConfigurationError(
                 f"{folder} holds a recording with other spaces. Choose another."
             )

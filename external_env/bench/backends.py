@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from external_env.bench.loops import Clients, Loop, Timing, timed
+from external_env.bench.loops import ClientLoops, Loop, Timing, timed
 from external_env.bench.workloads import Team, Workload
 from external_env.env import ExternalEnv, state_of
 from external_env.multi_agent import ExternalMultiAgentEnv
@@ -63,7 +63,7 @@ class _Backend:
 class _Ours(_Backend):
     def _serve(self, env: ExternalEnv, workload: Workload, seed: int) -> None:
         from external_env import rllib
-        from external_env.rllib._sampling import sampling_of
+        from external_env.rllib.runners.sampling import sampling_of
 
         is_team = workload.task == "agents"
         kind = rllib.ExternalMultiAgentEnvRunner if is_team else rllib.ExternalEnvRunner
@@ -151,7 +151,7 @@ class OverNetwork(_Ours):
         from external_env.net.server import PolicyServer
 
         super().__init__()
-        clients = Clients(workload, seed, functools.partial(_connect, mode, seed))
+        clients = ClientLoops(workload, seed, functools.partial(_connect, mode, seed))
         spaces, agents = _spaces(workload)
         server = PolicyServer(*spaces, port=0, **agents)
         self._serve(server, workload, seed)
@@ -269,7 +269,7 @@ class BareNumpy(Bare):
     """The same in NumPy, which is faster on one row. That is the limit for one episode."""
 
     def __init__(self, workload: Workload, seed: int) -> None:
-        from external_env.rllib._new_stack.default_modules import mlp_of
+        from external_env.rllib.runners.new_stack.default_modules import mlp_of
 
         super().__init__(workload, seed)
         self._mlp: Any = mlp_of(self._module)

@@ -70,7 +70,7 @@ class Loop:
         return timing
 
 
-class Clients:
+class ClientLoops:
     """Client processes. Make them before any thread, since they are forked."""
 
     def __init__(

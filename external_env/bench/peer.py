@@ -13,7 +13,7 @@ from ray.rllib.env.policy_client import PolicyClient
 from ray.rllib.env.policy_server_input import PolicyServerInput
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 
-from external_env.bench.loops import Clients, Loop, Timing
+from external_env.bench.loops import ClientLoops, Loop, Timing
 from external_env.bench.workloads import Workload
 
 
@@ -47,7 +47,7 @@ class Peer:
             env = _Passive(model.action_space, model.observation_space)
             self._play: Any = functools.partial(Loop(workload, 1, seed).play, env)
         else:
-            clients = Clients(workload, seed, lambda address, _: _Persistent(address, mode))
+            clients = ClientLoops(workload, seed, lambda address, _: _Persistent(address, mode))
             with socket.create_server(("127.0.0.1", 0)) as free:
                 port = free.getsockname()[1]
             config.offline_data(input_=lambda io: PolicyServerInput(io, "127.0.0.1", port))

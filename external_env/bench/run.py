@@ -26,7 +26,7 @@ _NOTED_PACKAGES = ("python", "external-env", "ray", "torch", "gymnasium", "numpy
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchSettings:
     workloads: list[str]
     backends: list[str]
     iterations: int
@@ -37,8 +37,8 @@ class Settings:
 
 
 @dataclass
-class Run:
-    settings: Settings
+class BenchRun:
+    settings: BenchSettings
     format_version: int = FORMAT_VERSION
     machine: str = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
     versions: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -47,8 +47,8 @@ class Run:
     soak_longest_gc_pause_ms: float | None = None
 
 
-def measure(settings: Settings, log: Path, say: Callable[[str], object]) -> Run:
-    run, pythons = Run(settings), {False: Path(sys.executable)}
+def measure(settings: BenchSettings, log: Path, say: Callable[[str], object]) -> BenchRun:
+    run, pythons = BenchRun(settings), {False: Path(sys.executable)}
     if set(settings.backends) & set(PEERS):
         pythons[True] = Environments(default_cache(), (), "torch", say).python(Version(PEER_RAY))
     with tempfile.TemporaryDirectory() as name, ExitStack() as cleanup:
@@ -85,7 +85,10 @@ def measure(settings: Settings, log: Path, say: Callable[[str], object]) -> Run:
 
 
 def _rounds(
-    workload: Workload, workers: dict[str, Worker], settings: Settings, say: Callable[[str], object]
+    workload: Workload,
+    workers: dict[str, Worker],
+    settings: BenchSettings,
+    say: Callable[[str], object],
 ) -> Iterator[dict[str, Any]]:
     for iteration in range(settings.iterations):
         say(f"{workload.name}: iteration {iteration + 1} of {settings.iterations}")

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from external_env._gc import freeze_what_exists
+from external_env._process.garbage import freeze_what_exists
 from external_env.bench.loops import peak_mb
 from external_env.bench.workloads import PEERS, WORKLOADS
 from external_env.gate.worker import serve_requests, versions
 
 
-class _Worker:
+class _BenchWorker:
     def __init__(self, say: Callable[..., None], cleanup: ExitStack) -> None:
         self._say = say
 
@@ -76,4 +76,4 @@ class _Worker:
 
 
 if __name__ == "__main__":
-    serve_requests(_Worker)
+    serve_requests(_BenchWorker)

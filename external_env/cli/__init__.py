@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from external_env import __version__
-from external_env._gc import collect_garbage_less_often
+from external_env._process.garbage import collect_garbage_less_often
 from external_env.cli import (
     bench,
     check,

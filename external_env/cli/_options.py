@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from external_env import _loading
-from external_env.training._settings import ALGORITHMS, Job, Settings
+from external_env.training.settings import ALGORITHMS, Job, Settings
 
 WHAT, STOPPING, SAVING, PROCESSES = "What to train", "When to stop", "Saving", "Processes"
 POLICY_HELP = (

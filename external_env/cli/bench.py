@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from external_env import _console, _plots
+from external_env._output import console, plots
 from external_env.bench import run as runs
 from external_env.bench import summary
 from external_env.bench.workloads import OURS, PEERS, REFERENCES, WORKLOADS
@@ -79,8 +79,8 @@ def bench(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigurationError(f"Cannot write to {folder}: {error.strerror}.") from error
-    settings = runs.Settings(names, backends, iterations, warmup, seed, soak)
-    with _console.status() as show:
+    settings = runs.BenchSettings(names, backends, iterations, warmup, seed, soak)
+    with console.status() as show:
         run = runs.measure(settings, folder / "bench.log", show)
     summaries = summary.summarise(run.rows)
     ratios = list(summary.ratios(summaries))
@@ -88,7 +88,7 @@ def bench(
     (folder / "bench.json").write_bytes(msgspec.json.format(msgspec.json.encode(document)))
     _draw(summaries, folder / "bench.png")
     if as_json:
-        _console.print_json(document)
+        console.print_json(document)
     else:
         _print(summaries, ratios, run)
     print(f"Saved in {folder}: bench.json, bench.png", file=sys.stderr)
@@ -100,7 +100,7 @@ def _print(summaries: list[summary.Summary], ratios: list[summary.Ratio], run: r
 
     for name in dict.fromkeys(each.workload for each in summaries):
         own = [each for each in summaries if each.workload == name]
-        _console.print_table(
+        console.print_table(
             (name, "steps/s", "x stock", "p50 ms", "p99 ms", "peak MB", "h/1000 iter."),
             [
                 (
@@ -111,7 +111,7 @@ def _print(summaries: list[summary.Summary], ratios: list[summary.Ratio], run: r
                 for each in own
             ],
         )
-        _console.print_table(
+        console.print_table(
             ("ms an iteration", *(phase.replace("_", " ") for phase in summary.PHASES)),
             [
                 (e.backend, *(f"{1000 * s:,.0f}" for s in e.seconds.values()))
@@ -121,7 +121,7 @@ def _print(summaries: list[summary.Summary], ratios: list[summary.Ratio], run: r
         )
         print()
     if ratios:
-        _console.print_table(
+        console.print_table(
             ("Target", "Measured", "At least", ""),
             [
                 (r.name, f"{r.value:.2f}", f"{r.target:g}", "met" if r.is_met else "missed")
@@ -137,7 +137,7 @@ def _print(summaries: list[summary.Summary], ratios: list[summary.Ratio], run: r
 
 def _draw(summaries: list[summary.Summary], file: Path) -> None:
     colours = dict.fromkeys(OURS, "tab:blue") | dict.fromkeys(PEERS, "tab:orange")
-    with _plots.picture(file, size=(8, 1 + 0.25 * len(summaries))) as axes:
+    with plots.picture(file, size=(8, 1 + 0.25 * len(summaries))) as axes:
         bars = axes.barh(
             [f"{each.workload}: {each.backend}" for each in summaries],
             [each.steps_per_s for each in summaries],

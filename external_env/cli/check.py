@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from external_env import _console, _loading, testing
+from external_env import _loading, testing
+from external_env._output import console
 from external_env.errors import ConfigurationError
 
 _VERDICTS, _SAMPLING = "Verdicts", "Sampling"
@@ -95,11 +96,11 @@ def check(
             report = testing.check_recording(recording, strict=strict, **of_data)
         elif _loading.wraps_an_env(factory := _loading.load(str(target))):
             _refuse(of_env | of_data, f"{target!r} is an adapter, and gets its envs from the check")
-            _console.quiet_libraries()
+            console.quiet_libraries()
             report = testing.check_adapter(factory, timeout_s=timeout)
         else:
             of_env["env_config"] = _loading.parse_env_config(env_config or "{}")
-            _console.quiet_libraries()
+            console.quiet_libraries()
             report = testing.check_serving_env(
                 factory, timeout_s=timeout, strict=strict, **of_data, **of_env
             )

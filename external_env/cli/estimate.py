@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from external_env import _console, _plots
+from external_env._output import console, plots
 from external_env.cli import _options as options
 from external_env.errors import ConfigurationError, ExternalEnvWarning, InvalidCall
 
@@ -40,10 +40,10 @@ def estimate(
     A trained policy is taken to explore, as with `evaluate --explore`, unless it is DQN.
     """
     with redirect_stdout(sys.stderr):
-        _console.quiet_libraries()
+        console.quiet_libraries()
         from external_env.offline._estimate import estimate_value, warnings_of
 
-        with _console.progress(100) as show, warnings.catch_warnings():
+        with console.progress(100) as show, warnings.catch_warnings():
             warnings.simplefilter("ignore", ExternalEnvWarning)
             try:
                 estimates = estimate_value(
@@ -59,7 +59,7 @@ def estimate(
                 raise ConfigurationError(str(error)) from error
     if as_json:
         fields = dataclasses.asdict(estimates)
-        _console.print_json(fields.pop("by_name") | fields | {"warnings": warnings_of(estimates)})
+        console.print_json(fields.pop("by_name") | fields | {"warnings": warnings_of(estimates)})
     else:
         _print(estimates)
         if Path(checkpoint).exists():
@@ -74,7 +74,7 @@ def estimate(
 
 
 def _print(estimates: Any) -> None:
-    _console.print_table(
+    console.print_table(
         ("Estimator", "Value", "95% interval", "Effective episodes", "Trusted"),
         [
             (
@@ -96,7 +96,7 @@ def _print(estimates: Any) -> None:
 
 
 def _draw(estimates: Any, file: Path) -> None:
-    with _plots.picture(file, size=(7, 4.6)) as axes:
+    with plots.picture(file, size=(7, 4.6)) as axes:
         for place, (name, each) in enumerate(estimates.items()):
             is_doubted, margin = name in estimates.doubts, each.high - each.value
             style = {"fmt": "x", "color": "C3"} if is_doubted else {"fmt": "o", "color": "C0"}

@@ -12,10 +12,11 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from external_env import _console, _loading, _plots
+from external_env import _loading
+from external_env._output import console, plots
 from external_env.cli import _options as options
 from external_env.errors import ConfigurationError, InvalidCall, PolicyFailed, ServingFailed
-from external_env.training._folder import RunFolder
+from external_env.training.folder import RunFolder
 
 _UNSEEDED = (
     "The env has no parameter called seed, so only Python's, NumPy's and torch's global generators "
@@ -71,11 +72,11 @@ def evaluate(
         own_config: Any = None if env_config is None else _loading.parse_env_config(env_config)
         if env is None and serving is None:
             serving, env, own_config = _env_of_run(paths, own_config)
-        _console.quiet_libraries()
+        console.quiet_libraries()
         from external_env import offline
         from external_env.policy._policy import portable
         from external_env.rllib import private_ray
-        from external_env.training._envs import env_to_evaluate
+        from external_env.training.envs import env_to_evaluate
 
         policies = list(map(portable, paths))
         make, own_config = env_to_evaluate(serving, env, own_config)
@@ -83,7 +84,7 @@ def evaluate(
             print(_UNSEEDED, file=sys.stderr)
         if workers:
             stack.enter_context(private_ray(num_cpus=workers))
-        show = stack.enter_context(_console.progress(episodes))
+        show = stack.enter_context(console.progress(episodes))
         play = functools.partial(
             offline.evaluate,
             env=make,
@@ -109,13 +110,13 @@ def evaluate(
                 "against": _describe(results[1]),
                 "difference": dataclasses.asdict(difference),
             }
-        _console.print_json(document)
+        console.print_json(document)
     else:
         rows = [
             (str(path), result.mean_return) for path, result in zip(paths, results, strict=True)
         ]
         rows += [] if difference is None else [("difference", difference)]
-        _console.print_table(
+        console.print_table(
             (f"{episodes:,} episodes", "Mean return", "95% interval"),
             [
                 (name, f"{each.mean:.5g}", f"{each.low:.5g} to {each.high:.5g}")
@@ -139,14 +140,14 @@ def _env_of_run(paths: list[str], env_config: Any) -> tuple[str | None, str | No
 def _draw(file: Path, title: str, names: list[str], results: list[Any]) -> None:
     """Shows each policy's returns with their mean, and beside them the paired differences."""
     returns = [[episode.total_reward for episode in result.episodes] for result in results]
-    with _plots.picture(
+    with plots.picture(
         file, ncols=len(results), squeeze=False, size=(4.5 + 2.5 * len(results), 4)
     ) as grid:
         left, right = grid[0][0], grid[0][-1]
         for place, (numbers, result) in enumerate(zip(returns, results, strict=True)):
             _column(left, place, numbers, result.mean_return)
         left.set_xticks(
-            range(len(names)), [_plots.shortened(name) for name in names], parse_math=False
+            range(len(names)), [plots.shortened(name) for name in names], parse_math=False
         )
         left.set_title(title, parse_math=False)
         left.set(ylabel="return, with its mean and 95% interval", xlim=(-0.5, len(names) - 0.2))

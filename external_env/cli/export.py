@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from external_env import _console
+from external_env._output import console
 from external_env.errors import ConfigurationError
 
 
@@ -22,14 +22,14 @@ def export(
     if file.is_dir():
         raise ConfigurationError(f"{file} is a folder. Name a file, such as policy.onnx.")
     with redirect_stdout(sys.stderr):
-        _console.quiet_libraries()
+        console.quiet_libraries()
         from external_env._inference.networks import session_of
         from external_env.policy import Policy
 
         Policy.load(run).export(file, agent=agent)
     session, _ = session_of(file.read_bytes())
     print(f"Wrote {file}, and verified that it gives the checkpoint's actions.")
-    _console.print_table(
+    console.print_table(
         ("", "Name", "Type", "Shape"),
         [
             (

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from external_env import _console
+from external_env._output import console
 from external_env.errors import ConfigurationError
 from external_env.gate import environments, render, report, run, sides
 from external_env.gate.catalogue import Selection
@@ -120,7 +120,7 @@ def gate(
     if not (candidate or candidate_with):
         raise ConfigurationError("Say what to try, with --candidate or --candidate-with.")
     workload = [str(path.absolute()) if path else None for path in (config, checkpoint)]
-    request = run.Request(
+    request = run.GateRequest(
         baseline=baseline,
         candidate=candidate or baseline,
         candidate_changes=tuple(candidate_with or ()),
@@ -135,7 +135,7 @@ def gate(
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the workers are ended.
     try:
-        with _console.status() as show:
+        with console.status() as show:
             outcome = run.run(
                 request,
                 lambda line: print(line, file=sys.stderr),

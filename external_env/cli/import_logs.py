@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from external_env._core import space_format
+from external_env._spaces import json_format
 from external_env.cli._options import option
 from external_env.errors import ConfigurationError
 
@@ -59,7 +59,7 @@ def import_logs(
     """
     from external_env import offline
 
-    described = None if spaces is None else space_format.read_file(spaces)
+    described = None if spaces is None else json_format.read_file(spaces)
     if described is not None and described.is_multi_agent:
         raise ConfigurationError(f"{spaces} has many agents, and only one can be imported.")
     imported = offline.import_logs(

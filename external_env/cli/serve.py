@@ -9,16 +9,17 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from external_env import _console, _loading
-from external_env._core import space_format
-from external_env._core.spaces import Spaces
-from external_env._gc import freeze_what_exists
+from external_env import _loading
+from external_env._output import console
+from external_env._process.garbage import freeze_what_exists
+from external_env._spaces import json_format
+from external_env._spaces.spaces import Spaces
 from external_env.cli import _options as options
 from external_env.env import serve_with, state_of
 from external_env.errors import ConfigurationError, RecordingFailed, ServingFinished
-from external_env.training._folder import RunFolder
-from external_env.training._launch import launch, plan
-from external_env.training._settings import SERVER, Job, gather
+from external_env.training.folder import RunFolder
+from external_env.training.launch import launch, plan
+from external_env.training.settings import SERVER, Job, gather
 
 _LISTENING, _SERVING = "Where to listen", "How to serve"
 
@@ -190,16 +191,16 @@ def serve(
         )
     if spaces or (env and not described):
         described = (
-            space_format.to_json(space_format.read_file(spaces))
+            json_format.to_json(json_format.read_file(spaces))
             if spaces
             else _spaces_of_env(env, given.get("env_config"))
         )
     elif described is not None:
-        described = space_format.to_json(space_format.from_json(described))
+        described = json_format.to_json(json_format.from_json(described))
     if agents:
         if described is None or "agents" in described:
             raise ConfigurationError("--agent needs one agent's spaces, from --env or --spaces.")
-        described = space_format.to_json(space_format.from_json(described | {"agents": agents}))
+        described = json_format.to_json(json_format.from_json(described | {"agents": agents}))
     if no_train:
         for name in given.keys() & {"rllib", "normalize", "scale_rewards", "init_from", "policies"}:
             flag = "--set" if name in ("rllib", "policies") else f"--{name.replace('_', '-')}"
@@ -211,7 +212,7 @@ def serve(
         and "init_from" in given
         and not (resume or RunFolder(out or Path()).has_checkpoint())
     ):
-        described = space_format.to_json(_spaces_of_checkpoint(Path(given["init_from"])))
+        described = json_format.to_json(_spaces_of_checkpoint(Path(given["init_from"])))
     run, source, folder = plan(given | ({"spaces": described} if described else {}), out, resume)
     if run.settings.spaces is None:
         raise ConfigurationError("Say what the spaces are, with --env or --spaces.")
@@ -237,7 +238,7 @@ def _limit(given: str) -> tuple[str, float]:
 def _spaces_of_env(env_id: str, env_config: Any) -> dict[str, Any]:
     try:
         with closing(_loading.make_gym(env_id, env_config)) as env:
-            return space_format.to_json(Spaces.single(env.action_space, env.observation_space))
+            return json_format.to_json(Spaces.single(env.action_space, env.observation_space))
     except Exception as error:
         raise ConfigurationError(
             f"Cannot serve {env_id!r}: {type(error).__name__}: {error}"
@@ -245,8 +246,8 @@ def _spaces_of_env(env_id: str, env_config: Any) -> dict[str, Any]:
 
 
 def _spaces_of_checkpoint(path: Path) -> Spaces:
-    _console.quiet_libraries()
-    from external_env.rllib._checkpoints import Checkpoint
+    console.quiet_libraries()
+    from external_env.rllib.checkpoints.checkpoint import Checkpoint
 
     return Checkpoint.read(path).spaces()
 
@@ -260,9 +261,9 @@ def _server_loop(path: Path, env: Any, explore: bool) -> Callable[[], object]:
         served = Served(as_policy(path, state_of(env).spaces), explore=explore)
         cast(Any, state_of(env).server).meet_runner(FileRunner())
         return lambda: serve_with(env, served)
-    _console.quiet_libraries()
-    from external_env.rllib._checkpoints import Checkpoint
-    from external_env.rllib._sampling import sampling_of
+    console.quiet_libraries()
+    from external_env.rllib.checkpoints.checkpoint import Checkpoint
+    from external_env.rllib.runners.sampling import sampling_of
     from external_env.training._loop import use_one_thread
 
     use_one_thread()
@@ -281,16 +282,16 @@ def _serve_checkpoint(
     if RunFolder(path).has_checkpoint():
         path = RunFolder(path).source
     if described is None:
-        from external_env.policy import _onnx_file
+        from external_env.policy import onnx_file
 
-        own = _onnx_file.read(path).spaces if path.is_file() else _spaces_of_checkpoint(path)
-        described = space_format.to_json(cast(Spaces, own))
+        own = onnx_file.read(path).spaces if path.is_file() else _spaces_of_checkpoint(path)
+        described = json_format.to_json(cast(Spaces, own))
     with suppress(RecordingFailed), closing(_loading.build_server(described, server)) as env:
         serve_calls = _server_loop(path, env, explore)
         freeze_what_exists()
         print(f"Listening on {env.address}", file=sys.stderr, flush=True)
         with (
-            _console.interruptible(state_of(env).shut_down),
+            console.interruptible(state_of(env).shut_down),
             suppress(ServingFinished),
         ):
             serve_calls()

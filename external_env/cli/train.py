@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from external_env.cli import _options as options
-from external_env.training._launch import MAX_STEPS, launch, plan_training
-from external_env.training._settings import gather
+from external_env.training.launch import MAX_STEPS, launch, plan_training
+from external_env.training.settings import gather
 
 _EVALUATION = "Evaluation"
 

@@ -18,7 +18,7 @@ else:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Allowance:
     check: str
     """A check's id or a finding's name, with ``*`` for any text."""
     reason: str
@@ -27,7 +27,7 @@ class Entry:
         return matches(self.check, finding.name) or matches(self.check, finding.check)
 
 
-def read(path: Path) -> list[Entry]:
+def read(path: Path) -> list[Allowance]:
     try:
         data = path.read_bytes()
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -43,20 +43,22 @@ def read(path: Path) -> list[Entry]:
             raise GateError(
                 f"Entry {number} of {path} is {table!r}. It needs a check and a reason, both text."
             )
-    return [Entry(table["check"].strip(), table["reason"].strip()) for table in tables]
+    return [Allowance(table["check"].strip(), table["reason"].strip()) for table in tables]
 
 
-def apply(entries: Sequence[Entry], findings: Sequence[Finding]) -> list[Finding]:
+def apply(entries: Sequence[Allowance], findings: Sequence[Finding]) -> list[Finding]:
     def reason(finding: Finding) -> str:
         return next((entry.reason for entry in entries if entry.covers(finding)), "")
 
     return [dataclasses.replace(each, allowed_because=reason(each)) for each in findings]
 
 
-def stale(entries: Sequence[Entry], findings: Sequence[Finding], selection: Selection) -> list[str]:
+def stale(
+    entries: Sequence[Allowance], findings: Sequence[Finding], selection: Selection
+) -> list[str]:
     """Entries that cover nothing, but for those whose checks this run left out."""
 
-    def was_left_out(entry: Entry) -> bool:
+    def was_left_out(entry: Allowance) -> bool:
         named = [check for check in CHECKS if matches(entry.check.partition(":")[0], check)]
         return not any(map(selection.includes, named or [entry.check]))
 

@@ -23,7 +23,7 @@ from external_env.gate.catalogue import (
 )
 from external_env.gate.environments import Environments
 from external_env.gate.installs import Install
-from external_env.gate.results import GateError, Result, Side, Status
+from external_env.gate.results import CheckResult, CheckStatus, GateError, Side
 from external_env.gate.sides import Saved, Source
 
 ROLES = ("baseline", "candidate")
@@ -135,7 +135,7 @@ def _workload_inputs(
             cleanup.callback(ours.abort)
             result = ours.run(WORKLOAD_SAMPLE, **options)
             ours.close()
-            if result.status is not Status.PASSED:
+            if result.status is not CheckStatus.PASSED:
                 raise GateError(f"Cannot record a sample for {experiment}: {result.detail}")
         inputs[WORKLOAD_UPDATE.id] = options
     return inputs
@@ -168,33 +168,37 @@ def _checkpoint(party: _Party, check: Check) -> Path:
     return party.checkpoints / "-".join(check.arguments)
 
 
-def _restore(check: Check, baseline: _Party, candidate: _Party) -> tuple[Result, Result]:
+def _restore(check: Check, baseline: _Party, candidate: _Party) -> tuple[CheckResult, CheckResult]:
     """Each side has saved a checkpoint and read it back. Now the candidate reads the baseline's."""
     old, new = (party.side.results.get(check.id) for party in (baseline, candidate))
     stored = _checkpoint(baseline, check)
     if candidate.install is None or old is None or new is None:
-        return (Result(Status.UNSUPPORTED, "the saved report cannot take part"),) * 2
-    if old.status is not Status.PASSED or new.status is not Status.PASSED:
+        return (CheckResult(CheckStatus.UNSUPPORTED, "the saved report cannot take part"),) * 2
+    if old.status is not CheckStatus.PASSED or new.status is not CheckStatus.PASSED:
         return old, new
     if not stored.is_dir():
-        return (Result(Status.UNSUPPORTED, "the saved report has no checkpoints beside it"),) * 2
+        return (
+            CheckResult(CheckStatus.UNSUPPORTED, "the saved report has no checkpoints beside it"),
+        ) * 2
     new = candidate.install.run(check, restore_from=str(stored))
     versions = f"saved on Ray {baseline.side.ray}, restored on Ray {candidate.side.ray}"
     return old, dataclasses.replace(new, detail=": ".join(filter(None, (versions, new.detail))))
 
 
-def _race(check: Check, baseline: _Party, candidate: _Party) -> tuple[Result, Result]:
+def _race(check: Check, baseline: _Party, candidate: _Party) -> tuple[CheckResult, CheckResult]:
     if baseline.install is None or candidate.install is None:
-        return (Result(Status.UNSUPPORTED, "a saved report cannot be timed again"),) * 2
+        return (CheckResult(CheckStatus.UNSUPPORTED, "a saved report cannot be timed again"),) * 2
     rounds = []
     for _ in range(_SPEED_ROUNDS):
         old, new = baseline.install.run(check), candidate.install.run(check)
-        if not (old.status is new.status is Status.PASSED):
+        if not (old.status is new.status is CheckStatus.PASSED):
             return old, new
         rounds.append((old.values["steps_per_s"], new.values["steps_per_s"]))
     ratio = statistics.median(after / before for before, after in rounds)
     before, after = (
         f"{statistics.median(each):,.0f} steps/s" for each in zip(*rounds, strict=True)
     )
-    status = Status.PASSED if ratio >= _SLOWEST_RATIO else Status.FAILED
-    return Result(Status.PASSED, before), Result(status, f"{after}, {ratio:.2f} times the baseline")
+    status = CheckStatus.PASSED if ratio >= _SLOWEST_RATIO else CheckStatus.FAILED
+    return CheckResult(CheckStatus.PASSED, before), CheckResult(
+        status, f"{after}, {ratio:.2f} times the baseline"
+    )

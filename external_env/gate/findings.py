@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from external_env.gate.catalogue import CHECKS, PYTEST, Check, kind_of, order
-from external_env.gate.results import Result, Side, Status
+from external_env.gate.results import CheckResult, CheckStatus, Side
 
 
 class Severity(str, enum.Enum):
@@ -42,21 +42,23 @@ def compare(baseline: Side, candidate: Side) -> list[Finding]:
     findings: list[Finding] = []
     for check in sorted(baseline.results | candidate.results, key=order):
         old, new = baseline.results.get(check), candidate.results.get(check)
-        if old and new and old.status is new.status is Status.PASSED:
+        if old and new and old.status is new.status is CheckStatus.PASSED:
             findings += _compare_values(check, old.values, new.values)
         else:
             findings += _compare_status(check, old, new)
     return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
 
-def _compare_status(check: str, old: Result | None, new: Result | None) -> Iterator[Finding]:
+def _compare_status(
+    check: str, old: CheckResult | None, new: CheckResult | None
+) -> Iterator[Finding]:
     before, after = (result.status.value if result else "not run" for result in (old, new))
     summary = f"{before} -> {after}" + (f": {new.detail}" if new and new.detail else "")
-    if old and old.status is Status.PASSED:
-        if new and new.status is Status.FAILED and check in CHECKS and CHECKS[check].loss:
+    if old and old.status is CheckStatus.PASSED:
+        if new and new.status is CheckStatus.FAILED and check in CHECKS and CHECKS[check].loss:
             summary = f"{CHECKS[check].loss}: {new.detail}"
         yield Finding(check, Severity.REGRESSION, summary)
-    elif new and new.status in (Status.ERROR, Status.TIMED_OUT):
+    elif new and new.status in (CheckStatus.ERROR, CheckStatus.TIMED_OUT):
         yield Finding(check, Severity.UNJUDGED, summary)
     elif old is None and new is not None:
         yield Finding(check, Severity.CHANGE, f"is new, and {summary.removeprefix('not run -> ')}")

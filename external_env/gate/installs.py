@@ -6,7 +6,7 @@ from typing import Any
 
 from external_env.gate.catalogue import PYTEST, PYTEST_LIMIT_S, Check
 from external_env.gate.process import Worker, WorkerLost
-from external_env.gate.results import GateError, Result, Side, Status
+from external_env.gate.results import CheckResult, CheckStatus, GateError, Side
 
 _IMPORT_LIMIT_S = 300.0
 
@@ -36,23 +36,25 @@ class Install:
         except WorkerLost as lost:
             raise GateError(f"The install at {self._python} is broken: {lost}") from None
 
-    def run(self, check: Check, **options: Any) -> Result:
+    def run(self, check: Check, **options: Any) -> CheckResult:
         try:
             if self._worker is None:
                 self._start()
             assert self._worker is not None
             self._worker.send(do="check", check_id=check.id, **options)
-            return Result.from_json(self._worker.receive(self._limit_s or check.limit_s)["result"])
+            return CheckResult.from_json(
+                self._worker.receive(self._limit_s or check.limit_s)["result"]
+            )
         except WorkerLost as lost:
             self._worker = None
             return lost.result
 
     def run_tests(
         self, paths: Sequence[str], only: Sequence[str], on_progress: Callable[[str], object]
-    ) -> dict[str, Result]:
+    ) -> dict[str, CheckResult]:
         """Runs the tests in a new process, since a ``conftest.py`` may need to precede Ray."""
         self.close()
-        results: dict[str, Result] = {}
+        results: dict[str, CheckResult] = {}
         while PYTEST not in results:
             worker, running = self._spawn(Path.cwd()), PYTEST
             worker.send(do="pytest", paths=paths, only=only, done=list(results))
@@ -63,7 +65,7 @@ class Install:
                     message = worker.receive(limit_s)
                     running = message.get("started", PYTEST)
                     if "ended" in message:
-                        results[message["ended"]] = Result.from_json(message["result"])
+                        results[message["ended"]] = CheckResult.from_json(message["result"])
                     else:
                         on_progress(running)
             except WorkerLost as lost:
@@ -92,7 +94,7 @@ class Install:
                 if "No module named 'tensorflow'" in reply["broken"]
                 else ""
             )
-            raise WorkerLost(Status.ERROR, f"{reply['broken']}.{hint}")
+            raise WorkerLost(CheckStatus.ERROR, f"{reply['broken']}.{hint}")
         return dict(reply["packages"])
 
     def _spawn(self, cwd: Path) -> Worker:

@@ -12,7 +12,7 @@ from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
-from external_env.gate.results import GateError, Result, Status
+from external_env.gate.results import CheckResult, CheckStatus, GateError
 
 _PACKAGES = ("external_env", "serving_adapters", "mock_envs")
 _EXIT_TIMEOUT_S = 20.0
@@ -21,9 +21,9 @@ _EXIT_TIMEOUT_S = 20.0
 class WorkerLost(Exception):
     """The worker gave no answer, and has been killed."""
 
-    def __init__(self, status: Status, detail: str) -> None:
+    def __init__(self, status: CheckStatus, detail: str) -> None:
         super().__init__(detail)
-        self.result = Result(status, detail)
+        self.result = CheckResult(status, detail)
 
 
 def copy_our_packages(folder: Path) -> None:
@@ -91,11 +91,13 @@ class Worker:
                 self._process.send_signal(signal.SIGABRT)  # It logs every thread's stack.
             self.close()
             detail = f"no result after {limit_s:g} s; {self._log.name} shows where it hung"
-            raise WorkerLost(Status.TIMED_OUT, detail) from None
+            raise WorkerLost(CheckStatus.TIMED_OUT, detail) from None
         if message is None:
             status = self.close()
             how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
-            raise WorkerLost(Status.ERROR, f"the process ended with {how}; see {self._log.name}")
+            raise WorkerLost(
+                CheckStatus.ERROR, f"the process ended with {how}; see {self._log.name}"
+            )
         return message
 
     def close(self) -> int:

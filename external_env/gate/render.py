@@ -16,8 +16,8 @@ from rich.text import Text
 
 from external_env.gate.catalogue import CHECKS, kind_of, order
 from external_env.gate.findings import Finding, Severity
-from external_env.gate.report import Report
-from external_env.gate.results import Result, Side, Status
+from external_env.gate.report import GateReport
+from external_env.gate.results import CheckResult, CheckStatus, Side
 
 _ALWAYS_SHOWN = ("python", "ray", "torch", "gymnasium", "numpy", "pyarrow", "pandas")
 _LONGEST_SUMMARY = 400
@@ -26,7 +26,7 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufff
 _Rows = list[Sequence[str]]
 
 
-def terminal(report: Report, console: Console) -> None:
+def terminal(report: GateReport, console: Console) -> None:
     for header, *rows in _tallies(report), _packages(report):
         table = Table(*header, box=None, padding=(0, 3, 0, 0))
         for row in rows:
@@ -47,7 +47,7 @@ def terminal(report: Report, console: Console) -> None:
     console.print(Text(f"\n{_verdict(report)}", "bold"), soft_wrap=True)
 
 
-def markdown(report: Report) -> str:
+def markdown(report: GateReport) -> str:
     parts = [f"## {_escape(_verdict(report))}", _table(_tallies(report))]
     blocking = [finding for finding in report.findings if _blocks(finding)]
     others = [finding for finding in report.findings if not _blocks(finding)]
@@ -62,7 +62,7 @@ def markdown(report: Report) -> str:
     return "\n\n".join([*parts, _table(_packages(report))]) + "\n"
 
 
-def junit(report: Report) -> str:
+def junit(report: GateReport) -> str:
     """One case for each check, which fails if the check has a regression."""
     suite = ElementTree.Element("testsuite", name="external-env gate")
     properties = ElementTree.SubElement(suite, "properties")
@@ -81,7 +81,7 @@ def junit(report: Report) -> str:
             tag = "failure" if worst.severity is Severity.REGRESSION else "error"
             ElementTree.SubElement(case, tag, message=_story(worst)).text = text
             continue
-        if result is None or result.status is not Status.PASSED:
+        if result is None or result.status is not CheckStatus.PASSED:
             why = f"{result.status.value}: {result.detail}" if result else "not run"
             ElementTree.SubElement(case, "skipped", message=_printable(why))
         if text:
@@ -102,9 +102,9 @@ _IN_WORDS = {
 }
 
 
-def compatibility_table(reports: Iterable[Report]) -> str:
+def compatibility_table(reports: Iterable[GateReport]) -> str:
     """A row for each Ray release on any side of the reports."""
-    releases: dict[str, dict[str, Result]] = {}
+    releases: dict[str, dict[str, CheckResult]] = {}
     for report in reports:
         for side in report.baseline, report.candidate:
             releases.setdefault(side.ray, {}).update(side.results)
@@ -123,18 +123,18 @@ def compatibility_table(reports: Iterable[Report]) -> str:
     return _table(rows)
 
 
-def _cell(results: list[Result]) -> str:
-    passes = sum(result.status is Status.PASSED for result in results)
+def _cell(results: list[CheckResult]) -> str:
+    passes = sum(result.status is CheckStatus.PASSED for result in results)
     if len(results) > 1 and passes:
         return f"{passes} of {len(results)}"
     if passes:
         values = map(str, results[0].values.values())
         return ", ".join(_IN_WORDS.get(each, each) for each in values) or "yes"
-    words = {"no" if r.status is Status.FAILED else r.status.value for r in results}
+    words = {"no" if r.status is CheckStatus.FAILED else r.status.value for r in results}
     return ", ".join(sorted(words))
 
 
-def _verdict(report: Report) -> str:
+def _verdict(report: GateReport) -> str:
     regressions, unjudged = map(report.count, (Severity.REGRESSION, Severity.UNJUDGED))
     parts = [
         f"{regressions} regression{'s' * (regressions > 1)}" if regressions else "no regression"
@@ -152,10 +152,10 @@ def _verdict(report: Report) -> str:
     return f"Ray {report.baseline.ray} to {report.candidate.ray}{also}: {', '.join(parts)}"
 
 
-def _tallies(report: Report) -> _Rows:
+def _tallies(report: GateReport) -> _Rows:
     by_check = _by_check(report.findings)
 
-    def outcome(side: Side, check: str, result: Result) -> str:
+    def outcome(side: Side, check: str, result: CheckResult) -> str:
         """A check that ran well, but whose values differ from the baseline's, has not passed."""
         differences = [finding for finding in by_check.get(check, ()) if finding.key]
         if side is report.baseline or not differences:
@@ -166,7 +166,7 @@ def _tallies(report: Report) -> _Rows:
         own = {check: result for check, result in side.results.items() if kind_of(check) == kind}
         results = list(own.values())
         counts = Counter(outcome(side, check, result) for check, result in own.items())
-        words = [*(status.value for status in Status), "regressed", "changed"]
+        words = [*(status.value for status in CheckStatus), "regressed", "changed"]
         text = ", ".join(f"{counts[word]} {word}" for word in words if counts[word])
         speeds = [r.detail for r in results if kind == "speed" and "steps/s" in r.detail]
         return f"{text} ({'; '.join(speeds)})" if speeds else text or "none"
@@ -177,7 +177,7 @@ def _tallies(report: Report) -> _Rows:
     return [header, *((kind, tally(old, kind), tally(new, kind)) for kind in kinds)]
 
 
-def _packages(report: Report) -> _Rows:
+def _packages(report: GateReport) -> _Rows:
     """The rest are in ``report.json``."""
     old, new = report.baseline.packages, report.candidate.packages
     names = [*_ALWAYS_SHOWN, *(name for name in old | new if name.startswith("tensorflow"))]
@@ -191,10 +191,10 @@ def _packages(report: Report) -> _Rows:
     return [("Package", "Baseline", "Candidate"), *rows]
 
 
-def _failing_throughout(report: Report) -> list[str]:
+def _failing_throughout(report: GateReport) -> list[str]:
     """Returns the checks that fail on both sides. Probes only describe RLlib, and are left out."""
     old, new = (
-        [check for check, result in side.results.items() if result.status is Status.FAILED]
+        [check for check, result in side.results.items() if result.status is CheckStatus.FAILED]
         for side in (report.baseline, report.candidate)
     )
     return [check for check in new if check in old and kind_of(check) != "probe"]
@@ -226,7 +226,7 @@ def _story(finding: Finding) -> str:
     return _printable(story)
 
 
-def _findings_in_markdown(report: Report, findings: list[Finding]) -> Iterator[str]:
+def _findings_in_markdown(report: GateReport, findings: list[Finding]) -> Iterator[str]:
     if findings:
         rows = [(_label(finding), finding.name, _story(finding)) for finding in findings]
         yield _table([("", "Check", "Finding"), *rows])

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass
-class Report:
+class GateReport:
     baseline: Side
     candidate: Side
     findings: list[Finding]
@@ -44,7 +44,7 @@ class Report:
         return json.dumps(stored | fields, indent=1) + "\n"
 
 
-def read(path: Path) -> Report:
+def read(path: Path) -> GateReport:
     try:
         stored = json.loads(path.read_bytes())
         if stored["format_version"] <= FORMAT_VERSION:
@@ -55,7 +55,7 @@ def read(path: Path) -> Report:
                 )
                 for row in stored["findings"]
             ]
-            return Report(
+            return GateReport(
                 Side.from_json(stored["baseline"]),
                 Side.from_json(stored["candidate"]),
                 findings,

@@ -11,7 +11,7 @@ class GateError(ConfigurationError):
     """The gate cannot run."""
 
 
-class Status(str, enum.Enum):
+class CheckStatus(str, enum.Enum):
     PASSED = "passed"
     FAILED = "failed"
     ERROR = "error"
@@ -20,15 +20,15 @@ class Status(str, enum.Enum):
 
 
 @dataclass(frozen=True)
-class Result:
-    status: Status
+class CheckResult:
+    status: CheckStatus
     detail: str = ""
     values: dict[str, Any] = field(default_factory=dict)
     """What the check saw, as JSON. The two sides' values are compared key by key."""
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Result":
-        return cls(Status(stored["status"]), str(stored["detail"]), dict(stored["values"]))
+    def from_json(cls, stored: dict[str, Any]) -> "CheckResult":
+        return cls(CheckStatus(stored["status"]), str(stored["detail"]), dict(stored["values"]))
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Side:
     spec: str
     """The side's name, as it would be given to ``--baseline``."""
     packages: dict[str, str]
-    results: dict[str, Result] = field(default_factory=dict)
+    results: dict[str, CheckResult] = field(default_factory=dict)
 
     @property
     def ray(self) -> str:
@@ -44,7 +44,9 @@ class Side:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Side":
-        results = {check: Result.from_json(result) for check, result in stored["results"].items()}
+        results = {
+            check: CheckResult.from_json(result) for check, result in stored["results"].items()
+        }
         return cls(
             str(stored["spec"]), {"ray": stored["packages"]["ray"]} | stored["packages"], results
         )

@@ -15,14 +15,18 @@ from external_env.gate.bisection import first_showing
 from external_env.gate.catalogue import PYTEST, Selection, kind_of
 from external_env.gate.findings import Finding, Severity, compare
 from external_env.gate.process import copy_our_packages
-from external_env.gate.report import Report
-from external_env.gate.results import GateError, Result, Status
+from external_env.gate.report import GateReport
+from external_env.gate.results import CheckResult, CheckStatus, GateError
 
-_OUTPUTS = {"report.json": Report.to_json, "junit.xml": render.junit, "report.md": render.markdown}
+_OUTPUTS = {
+    "report.json": GateReport.to_json,
+    "junit.xml": render.junit,
+    "report.md": render.markdown,
+}
 
 
 @dataclass(frozen=True)
-class Request:
+class GateRequest:
     baseline: str
     candidate: str
     selection: Selection
@@ -49,8 +53,8 @@ class Request:
 
 
 def run(
-    request: Request, say: Callable[[str], object], on_progress: Callable[[str, str], object]
-) -> Report:
+    request: GateRequest, say: Callable[[str], object], on_progress: Callable[[str, str], object]
+) -> GateReport:
     """``say`` gets lines to print, and ``on_progress`` each side's role and current check."""
     entries = allow.read(request.allow_file) if request.allow_file else []
     sources = [sides.resolve(request.baseline), sides.resolve(request.candidate)]
@@ -77,7 +81,9 @@ def run(
         if not findings and not any(map(_has_verdict, candidate.results.items())):
             raise GateError("No check could pass or fail on the candidate, so nothing is known.")
         stale = allow.stale(entries, findings, request.selection)
-        report = Report(baseline, candidate, findings, request.options(), request.test_paths, stale)
+        report = GateReport(
+            baseline, candidate, findings, request.options(), request.test_paths, stale
+        )
         _write(report, request.out)
         if request.bisect:
             _bisect(report, request, setup, sources[0], say)
@@ -85,7 +91,7 @@ def run(
     return report
 
 
-def _refuse_mistakes(request: Request, sources: list[sides.Source]) -> None:
+def _refuse_mistakes(request: GateRequest, sources: list[sides.Source]) -> None:
     for path in request.test_paths:
         if not Path(path.partition("::")[0]).exists():
             raise GateError(f"There are no tests at {path}.")
@@ -109,9 +115,9 @@ def _refuse_mistakes(request: Request, sources: list[sides.Source]) -> None:
         )
 
 
-def _has_verdict(outcome: tuple[str, Result]) -> bool:
+def _has_verdict(outcome: tuple[str, CheckResult]) -> bool:
     check, result = outcome
-    return check != PYTEST and result.status in (Status.PASSED, Status.FAILED)
+    return check != PYTEST and result.status in (CheckStatus.PASSED, CheckStatus.FAILED)
 
 
 def _clear_outputs(folder: Path, sources: list[sides.Source]) -> None:
@@ -126,14 +132,14 @@ def _clear_outputs(folder: Path, sources: list[sides.Source]) -> None:
         raise GateError(f"Cannot write to {folder}: {error.strerror}.") from error
 
 
-def _write(report: Report, folder: Path) -> None:
+def _write(report: GateReport, folder: Path) -> None:
     for name, to_text in _OUTPUTS.items():
         (folder / name).write_text(to_text(report), encoding="utf-8", errors="replace")
 
 
 def _bisect(
-    report: Report,
-    request: Request,
+    report: GateReport,
+    request: GateRequest,
     setup: comparison.Setup,
     baseline: sides.Source,
     say: Callable[[str], object],

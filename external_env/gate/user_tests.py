@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from external_env.gate.catalogue import PYTEST, Selection
-from external_env.gate.results import Result, Status
+from external_env.gate.results import CheckResult, CheckStatus
 from external_env.testing.plugin import GATE_METRIC
 
 
@@ -16,7 +16,7 @@ def run(say: Callable[..., None], paths: list[str], only: list[str], done: list[
     try:
         import pytest
     except ImportError:
-        reporter.report(PYTEST, Result(Status.ERROR, "pytest is not installed"))
+        reporter.report(PYTEST, CheckResult(CheckStatus.ERROR, "pytest is not installed"))
         return
     options = ["-p", "no:cacheprovider", "--maxfail=0", "--continue-on-collection-errors"]
     if importlib.util.find_spec("xdist"):
@@ -28,10 +28,10 @@ def run(say: Callable[..., None], paths: list[str], only: list[str], done: list[
     if status == pytest.ExitCode.NO_TESTS_COLLECTED and (done or only):
         status = pytest.ExitCode.OK
     if status == pytest.ExitCode.OK:
-        reporter.report(PYTEST, Result(Status.PASSED))
+        reporter.report(PYTEST, CheckResult(CheckStatus.PASSED))
     else:
         name = getattr(status, "name", status)
-        reporter.report(PYTEST, Result(Status.ERROR, f"pytest ended with {name}"))
+        reporter.report(PYTEST, CheckResult(CheckStatus.ERROR, f"pytest ended with {name}"))
 
 
 class _Reporter:
@@ -40,15 +40,17 @@ class _Reporter:
     def __init__(self, say: Callable[..., None], selection: Selection, done: set[str]) -> None:
         self.has_failures = False
         self._say, self._selection, self._done = say, selection, done
-        self._result: Result | None = None
+        self._result: CheckResult | None = None
 
-    def report(self, check_id: str, result: Result) -> None:
-        self.has_failures |= result.status in (Status.FAILED, Status.ERROR)
+    def report(self, check_id: str, result: CheckResult) -> None:
+        self.has_failures |= result.status in (CheckStatus.FAILED, CheckStatus.ERROR)
         self._say(ended=check_id, result=dataclasses.asdict(result))
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
-            self.report(f"{PYTEST}/{report.nodeid}", Result(Status.ERROR, _reason(report)))
+            self.report(
+                f"{PYTEST}/{report.nodeid}", CheckResult(CheckStatus.ERROR, _reason(report))
+            )
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
         ids = {item: f"{PYTEST}/{item.nodeid}" for item in items}
@@ -61,19 +63,19 @@ class _Reporter:
         self._say(started=f"{PYTEST}/{nodeid}")
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        if self._result is not None and self._result.status is Status.FAILED:
+        if self._result is not None and self._result.status is CheckStatus.FAILED:
             return
         if report.failed:
-            status = Status.FAILED if report.when == "call" else Status.ERROR
-            self._result = Result(status, _reason(report))
+            status = CheckStatus.FAILED if report.when == "call" else CheckStatus.ERROR
+            self._result = CheckResult(status, _reason(report))
         elif report.skipped:
-            self._result = Result(Status.UNSUPPORTED, _reason(report))
+            self._result = CheckResult(CheckStatus.UNSUPPORTED, _reason(report))
         elif report.when == "call":
             metrics = dict(each for name, each in report.user_properties if name == GATE_METRIC)
-            self._result = Result(Status.PASSED, values=metrics)
+            self._result = CheckResult(CheckStatus.PASSED, values=metrics)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        never_ran = Result(Status.UNSUPPORTED, "it was not run")
+        never_ran = CheckResult(CheckStatus.UNSUPPORTED, "it was not run")
         self.report(f"{PYTEST}/{nodeid}", self._result or never_ran)
 
 

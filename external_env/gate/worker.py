@@ -13,9 +13,9 @@ from contextlib import ExitStack
 from importlib import metadata
 from typing import Any
 
-from external_env._gc import collect_garbage_less_often
+from external_env._process.garbage import collect_garbage_less_often
 from external_env.gate.catalogue import CHECKS, OLDEST_SUPPORTED_RAY, Check
-from external_env.gate.results import Result, Status
+from external_env.gate.results import CheckResult, CheckStatus
 
 
 class _Worker:
@@ -44,7 +44,7 @@ class _Worker:
             result = self._run(CHECKS[check_id], options)
         except Exception as error:
             traceback.print_exc()
-            result = Result(Status.ERROR, f"{type(error).__name__}: {error}")
+            result = CheckResult(CheckStatus.ERROR, f"{type(error).__name__}: {error}")
         self._say(result=dataclasses.asdict(result))
 
     def pytest(self, **options: Any) -> None:
@@ -52,15 +52,17 @@ class _Worker:
 
         user_tests.run(self._say, **options)
 
-    def _run(self, check: Check, options: dict[str, Any]) -> Result:
+    def _run(self, check: Check, options: dict[str, Any]) -> CheckResult:
         import ray
         from packaging.version import Version
 
-        from external_env._private_ray import private_ray
+        from external_env._ray.private import private_ray
         from external_env.gate.checks import Verdict
 
         if check.kind != "probe" and Version(ray.__version__) < Version(OLDEST_SUPPORTED_RAY):
-            return Result(Status.UNSUPPORTED, f"our runners need Ray {OLDEST_SUPPORTED_RAY}")
+            return CheckResult(
+                CheckStatus.UNSUPPORTED, f"our runners need Ray {OLDEST_SUPPORTED_RAY}"
+            )
         module, name = check.function.split(".")
         function = getattr(importlib.import_module(f"external_env.gate.checks.{module}"), name)
         if check.needs_ray and not self._has_ray:
@@ -70,8 +72,8 @@ class _Worker:
         try:
             outcome = function(*check.arguments, **options)
         except Verdict as verdict:
-            return Result(verdict.status, str(verdict))
-        return outcome or Result(Status.PASSED)
+            return CheckResult(verdict.status, str(verdict))
+        return outcome or CheckResult(CheckStatus.PASSED)
 
 
 def versions() -> dict[str, str]:

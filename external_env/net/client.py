@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar, cast
 
-from external_env._core import space_format
 from external_env._core.calls import CallValidator, validator_for
 from external_env._core.hooks import hook_of_new_envs, with_hook
+from external_env._spaces import json_format
 from external_env.errors import ConfigurationError, ExternalEnvError, InvalidCall
 from external_env.net._client.local import LocalBackend
 from external_env.net._client.pool import ConnectionPool
@@ -99,7 +99,7 @@ class _ClientState:
 
     def _connect(self) -> CallValidator:
         welcome = self.pool.welcome()
-        spaces = space_format.from_json(welcome.spaces)
+        spaces = json_format.from_json(welcome.spaces)
         with self._lock:
             if self._calls is None:
                 if self._local_options is None:

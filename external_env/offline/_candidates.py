@@ -13,11 +13,11 @@ import numpy as np
 import tree
 from scipy.stats import qmc
 
-from external_env._core.layout import Batch, Layout, join
-from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._inference.actor import POLICY_LOGP
-from external_env._inference.random_actions import action_mask
 from external_env._recording.reader import RecordedEpisode
+from external_env._spaces.layout import Batch, Layout, join
+from external_env._spaces.sampling import action_mask
+from external_env._spaces.spaces import ONLY_AGENT, Spaces
 from external_env.errors import ConfigurationError
 from external_env.multi_agent import env_without_loop
 from external_env.policy._policy import Policy, as_policy, portable, reseed, source_of, step

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from external_env._core.spaces import ONLY_AGENT
+from external_env._ray.workers import map_on_workers, require_count
 from external_env._recording.reader import RecordedEpisode, RecordingFiles, batches_in
+from external_env._spaces.spaces import ONLY_AGENT
 from external_env.errors import ConfigurationError, ExternalEnvWarning
-from external_env.offline import _workers
 from external_env.offline._candidates import Candidate, readable
 from external_env.offline._estimators import Estimates, Totals
 from external_env.offline._fitted import LONGEST_EPISODE, fit
@@ -55,13 +55,13 @@ def estimate_value(
         >>> estimates = estimate_value("steps", "runs/new")
         >>> print(estimates.verdict, estimates.reason)
     """
-    _workers.require_count("num_runners", num_runners)
+    require_count("num_runners", num_runners)
     recording, steps, unknown = open_for_estimates(path, gamma)
     policy, report = readable(policy), on_progress or (lambda *_: None)
     candidate, totals = Candidate(policy, recording.spaces), Totals(gamma)
     if num_runners and not unknown:
         work = functools.partial(_shard_totals, recording, gamma, num_runners)
-        shards = _workers.run(work, policy, range(num_runners), num_runners, num_cpus=0)
+        shards = map_on_workers(work, policy, range(num_runners), num_runners, num_cpus=0)
         for done, shard in enumerate(shards, 1):
             totals.merge(shard)
             report(steps * done // num_runners, steps)

@@ -12,10 +12,10 @@ import numpy as np
 from scipy import stats
 from sklearn.ensemble import ExtraTreesRegressor
 
-from external_env._core.layout import Batch, Layout, join
-from external_env._core.spaces import Layouts
 from external_env._inference.preprocessing import Convert, Flatten
 from external_env._recording.reader import RecordedEpisode
+from external_env._spaces.layout import Batch, Layout, join
+from external_env._spaces.spaces import Layouts
 from external_env.offline._candidates import Candidate
 from external_env.offline._estimators import Estimate, around
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._recording.reader import files_in
+from external_env._spaces.spaces import ONLY_AGENT, Spaces
 from external_env.errors import ConfigurationError
 from external_env.offline._import.files import find
 from external_env.offline._import.options import Options

@@ -11,15 +11,15 @@ from ray.rllib.offline.offline_evaluation_runner import OfflineEvaluationRunner
 from ray.rllib.offline.offline_prelearner import OfflinePreLearner
 from ray.rllib.utils.metrics import DATASET_NUM_ITERS_EVALUATED
 
-from external_env._core.spaces import ONLY_AGENT
 from external_env._recording.reader import RecordingFiles, spaces_in
+from external_env._spaces.spaces import ONLY_AGENT
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError
 from external_env.offline._estimate import add_up, warned
 from external_env.offline._verdict import conclude
-from external_env.rllib import _internals
-from external_env.rllib._checkpoints import bare_runner
+from external_env.rllib import internals
 from external_env.rllib._player import Player
+from external_env.rllib.checkpoints.checkpoint import bare_runner
 
 
 class Unread(OfflinePreLearner):
@@ -55,7 +55,7 @@ class EstimateRunner(OfflineEvaluationRunner):
 
     def _runner(self, env: ExternalEnv, *, explore: bool) -> Any:
         runner = bare_runner(self.config, env, explore=explore)
-        if any(isinstance(c, MeanStdFilter) for c in _internals.env_to_module(runner).connectors):
+        if any(isinstance(c, MeanStdFilter) for c in internals.env_to_module(runner).connectors):
             raise ConfigurationError(
                 "RLlib does not pass a MeanStdFilter's statistics to offline evaluation. Call "
                 "estimate_value() on a checkpoint instead."

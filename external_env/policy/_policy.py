@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from external_env import _loading
-from external_env._core.layout import Batch, ValidationError, Value
-from external_env._core.messages import brief, nearest
 from external_env._core.records import PolicyOutput
-from external_env._core.spaces import ONLY_AGENT, Agent, Layouts, Spaces, builtin_id
-from external_env._core.validation import Validator
 from external_env._inference.distributions import NumpyNoise
+from external_env._messages import brief, nearest
+from external_env._spaces.layout import Batch, ValidationError, Value
+from external_env._spaces.spaces import ONLY_AGENT, Agent, Layouts, Spaces, builtin_id
+from external_env._spaces.validation import Validator
 from external_env.errors import ConfigurationError, InvalidObservation, UnknownAgent
-from external_env.policy import _onnx_file, _sources
+from external_env.policy import _sources, onnx_file
 
 if TYPE_CHECKING:
-    from external_env.rllib._checkpoints import Checkpoint
+    from external_env.rllib.checkpoints.checkpoint import Checkpoint
 
 
 class Policy:
@@ -117,7 +117,7 @@ class Policy:
                 written.
             ConfigurationError: The policy was not loaded from a run or a checkpoint.
         """
-        from external_env.policy._export import export
+        from external_env.rllib.checkpoints.export import export
 
         if self._path is None or self._path.is_file():
             raise ConfigurationError("Only the policy of a run or a checkpoint can be exported.")
@@ -242,7 +242,7 @@ def require_fit(own: Spaces, spaces: Spaces, *, is_exact: bool = False) -> None:
 
 def _read(path: Path, spaces: Spaces | None) -> _sources.Source:
     if path.is_file():
-        return _onnx_file.read(path)
+        return onnx_file.read(path)
     if not path.is_dir():
         others = path.parent.glob("*") if path.parent.is_dir() else ()
         raise ConfigurationError(
@@ -254,7 +254,7 @@ def _read(path: Path, spaces: Spaces | None) -> _sources.Source:
 
 def _checkpoint(path: Path) -> "Checkpoint":
     try:
-        from external_env.rllib._checkpoints import Checkpoint
+        from external_env.rllib.checkpoints.checkpoint import Checkpoint
     except ImportError as error:
         raise ConfigurationError(
             f"A checkpoint needs Ray and torch ({error}). Turn it into a file with `external-env "

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from external_env._core import policy as core
-from external_env._core.layout import Batch
 from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput, Trajectory
+from external_env._spaces.layout import Batch
 from external_env.errors import CannotExport
 from external_env.policy._policy import Policy, reward, step
 

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from external_env._core.layout import Batch, ValidationError, Value
-from external_env._core.messages import brief
 from external_env._core.records import PolicyOutput
-from external_env._core.spaces import Agent, Layouts, Spaces
-from external_env._core.validation import Validator
 from external_env._inference.actor import Actor, ExportedActor
 from external_env._inference.distributions import NumpyNoise
 from external_env._inference.preprocessing import require_known_categories
-from external_env._inference.random_actions import random_action
+from external_env._messages import brief
+from external_env._spaces.layout import Batch, ValidationError, Value
+from external_env._spaces.sampling import random_action
+from external_env._spaces.spaces import Agent, Layouts, Spaces
+from external_env._spaces.validation import Validator
 from external_env.errors import CannotExport, InvalidAction
 from external_env.multi_agent import env_without_loop
 
 if TYPE_CHECKING:
-    from external_env.rllib._checkpoints import Checkpoint
+    from external_env.rllib.checkpoints.checkpoint import Checkpoint
 
 
 class Source(abc.ABC):

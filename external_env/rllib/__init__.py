@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from external_env._private_ray import private_ray
+from external_env._ray.private import private_ray
 from external_env.rllib.dqn import DQN, DQNConfig
 from external_env.rllib.env_runner import ExternalEnvRunner
 from external_env.rllib.multi_agent_runner import ExternalMultiAgentEnvRunner

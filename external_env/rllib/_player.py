@@ -8,13 +8,13 @@ import numpy as np
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
 
-from external_env._core.layout import Batch, Value, join
 from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput, Trajectory
-from external_env._core.spaces import ONLY_AGENT, Agent
-from external_env._core.validation import Validator
 from external_env._inference.actor import POLICY_LOGP
-from external_env.rllib._new_stack.direct import DirectPolicy
-from external_env.rllib._sampling import sampling_of
+from external_env._spaces.layout import Batch, Value, join
+from external_env._spaces.spaces import ONLY_AGENT, Agent
+from external_env._spaces.validation import Validator
+from external_env.rllib.runners.new_stack.direct import DirectPolicy
+from external_env.rllib.runners.sampling import sampling_of
 
 
 class Player:

@@ -9,7 +9,7 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
-from external_env.rllib._learning.replay import ReplayConfig, Replaying
+from external_env.rllib.algorithms.replay import ReplayConfig, Replaying
 from external_env.rllib.learners import DQNLearner
 from external_env.rllib.masking import Q_VALUES
 from external_env.rllib.modules import DQNRLModule

@@ -20,20 +20,20 @@ from ray.rllib.utils.metrics import (
 
 from external_env._core.batching import BatchSize, Unit
 from external_env._core.records import EpisodePart
-from external_env._core.spaces import ONLY_AGENT
+from external_env._spaces.spaces import ONLY_AGENT
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError, ServingFailed
-from external_env.rllib import _compat, _internals
-from external_env.rllib._formats import Networks
-from external_env.rllib._group import introduce
-from external_env.rllib._last_good import is_finite
-from external_env.rllib._learning.stock import warn_of_faults
-from external_env.rllib._new_stack import direct
-from external_env.rllib._new_stack.callbacks import call_back
-from external_env.rllib._new_stack.connectors import ConnectorPolicy
-from external_env.rllib._new_stack.exploration import Exploration
-from external_env.rllib._new_stack.export import Exporter
-from external_env.rllib._sampling import (
+from external_env.rllib import _compat, internals
+from external_env.rllib.algorithms.last_good import is_finite
+from external_env.rllib.algorithms.stock import warn_of_faults
+from external_env.rllib.runners.formats import Networks
+from external_env.rllib.runners.group import introduce
+from external_env.rllib.runners.new_stack import direct
+from external_env.rllib.runners.new_stack.callbacks import call_back
+from external_env.rllib.runners.new_stack.connectors import ConnectorPolicy
+from external_env.rllib.runners.new_stack.exploration import Exploration
+from external_env.rllib.runners.new_stack.export import Exporter
+from external_env.rllib.runners.sampling import (
     POLICY_LAG,
     TRAINING_DISABLED,
     RunnerPolicy,
@@ -41,7 +41,7 @@ from external_env.rllib._sampling import (
     create_env,
     is_trainers_own,
 )
-from external_env.rllib._settings import refuse_unsupported
+from external_env.rllib.runners.settings import refuse_unsupported
 
 _log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class Serving(EnvRunner):
             self.worker_index or 0,
             Networks(self.config, "new"),
             make_policy=self._make_policy,
-            weights_version=lambda: _internals.weights_version(self),
+            weights_version=lambda: internals.weights_version(self),
             export_policy=lambda for_one_row: self._exporter.export(sampling, for_one_row),
         )
         if earlier is not None:
@@ -168,7 +168,7 @@ class Serving(EnvRunner):
                 k: v for k, v in state.items() if k not in (COMPONENT_RL_MODULE, WEIGHTS_SEQ_NO)
             }
         with self._paused():
-            version = _internals.weights_version(self)
+            version = internals.weights_version(self)
             with self._exporter.changing_weights:
                 super().set_state(state)
             if NUM_ENV_STEPS_SAMPLED_LIFETIME in state:
@@ -233,7 +233,7 @@ class Serving(EnvRunner):
             raise ConfigurationError("The config names no env. Set environment(env=...).")
         if callable(env):
             return create_env(env, self.config, context)
-        return _internals.env_creator(Algorithm, self.config)(context)
+        return internals.env_creator(Algorithm, self.config)(context)
 
 
 class ExternalEnvRunner(Serving, SingleAgentEnvRunner):
@@ -260,8 +260,8 @@ class ExternalEnvRunner(Serving, SingleAgentEnvRunner):
         # RLlib keeps these figures for a window of episodes, so earlier ones would be dropped.
         for part in ended[-max(1, self.config.metrics_num_episodes_for_smoothing) :]:
             episode = part.episode
-            _internals.log_episode(self, episode.length, episode.total_reward, episode.seconds)
-        _internals.log_steps(self, sum([part.length for part in parts]), len(ended))
+            internals.log_episode(self, episode.length, episode.total_reward, episode.seconds)
+        internals.log_steps(self, sum([part.length for part in parts]), len(ended))
 
 
 class VectorView:

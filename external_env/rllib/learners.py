@@ -17,10 +17,10 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
-from external_env.rllib._actions import ACTION_LOGGED
-from external_env.rllib._learning.objective import Objective, Outputs, appo_reference, ratio_of
-from external_env.rllib._learning.targets import Steps
+from external_env.rllib.algorithms.objective import Objective, Outputs, appo_reference, ratio_of
+from external_env.rllib.algorithms.targets import BatchSteps
 from external_env.rllib.modules import Batch
+from external_env.rllib.runners.actions import ACTION_LOGGED
 
 VARIABLES = "external_env_variables"
 """The key of a learner's state for what it has learned beside its networks."""
@@ -142,7 +142,7 @@ class ActorCriticLearner(ScalingLearner):
         is_real = is_real.astype(bool)
         is_real[-1] = False  # A minibatch may end before the row that this one bootstraps from.
         is_logged = batch.get(ACTION_LOGGED, torch.zeros_like(values))
-        steps = Steps(
+        steps = BatchSteps(
             observations=np.hstack(
                 [_flat(each).reshape(len(is_real), -1) for each in tree.flatten(batch[Columns.OBS])]
             ),

@@ -17,7 +17,7 @@ from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSA
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from external_env.rllib._learning.scales import ObservationScale, RewardScale, ValueScale
+from external_env.rllib.algorithms.scales import ObservationScale, RewardScale, ValueScale
 
 Batch = dict[str, Any]
 

@@ -7,13 +7,13 @@ import gymnasium as gym
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 
 from external_env._core.records import REMEMBERED_AGENTS, EpisodePart, EpisodeState
-from external_env._core.spaces import ONLY_AGENT, Agent
+from external_env._spaces.spaces import ONLY_AGENT, Agent
 from external_env.errors import ConfigurationError
-from external_env.rllib import _internals
-from external_env.rllib._new_stack.multi_agent import AgentsConnectorPolicy
-from external_env.rllib._new_stack.multi_agent_episode import AgentsEpisode
-from external_env.rllib._sampling import Sampling
+from external_env.rllib import internals
 from external_env.rllib.env_runner import Serving, VectorView
+from external_env.rllib.runners.new_stack.multi_agent import AgentsConnectorPolicy
+from external_env.rllib.runners.new_stack.multi_agent_episode import AgentsEpisode
+from external_env.rllib.runners.sampling import Sampling
 
 _ANY_AGENT = "any agent"
 
@@ -33,8 +33,8 @@ class ExternalMultiAgentEnvRunner(Serving, MultiAgentEnvRunner):
         self._reported_agents: set[Agent] = set()
         super().__init__(config=config, **kwargs)
         if self._sampling is not None and self._sampling.spaces.takes_any_agent:
-            _internals.admit_any_agent(_internals.env_to_module(self))
-            _internals.admit_any_agent(_internals.module_to_env(self))
+            internals.admit_any_agent(internals.env_to_module(self))
+            internals.admit_any_agent(internals.module_to_env(self))
 
     def _make_policy(self, sampling: Sampling) -> AgentsConnectorPolicy:
         return AgentsConnectorPolicy(self, sampling, self._exploration)
@@ -44,11 +44,11 @@ class ExternalMultiAgentEnvRunner(Serving, MultiAgentEnvRunner):
     ) -> None:
         for part, episode in zip(parts, episodes, strict=True):
             steps = [f.trajectory.agent for f in part.fragments for _ in range(f.start, f.stop)]
-            _internals.log_steps(self, part.length, filter(self._is_reported, steps), episode)
+            internals.log_steps(self, part.length, filter(self._is_reported, steps), episode)
             if part.is_last and part in ended:
                 self._log_episode(part.episode, episode)
         if not parts:  # Algorithms read the step count even then.
-            _internals.log_steps(self, 0, [], AgentsEpisode())
+            internals.log_steps(self, 0, [], AgentsEpisode())
 
     def _log_episode(self, ended: EpisodeState, episode: AgentsEpisode) -> None:
         returns = ended.returns_by_agent()
@@ -57,7 +57,7 @@ class ExternalMultiAgentEnvRunner(Serving, MultiAgentEnvRunner):
             by_module[episode.module_for(agent)] += total
         reported = list(filter(self._is_reported, returns))
         lengths = {agent: each.length for agent, each in ended.trajectories.items()}
-        _internals.log_episode(
+        internals.log_episode(
             self,
             ended.length,
             ended.total_reward,

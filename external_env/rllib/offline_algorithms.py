@@ -18,9 +18,9 @@ from ray.rllib.algorithms.marwil.torch.marwil_torch_learner import MARWILTorchLe
 from ray.rllib.connectors.learner import GeneralAdvantageEstimation
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from external_env.rllib._learning.configs import ScalingConfig
-from external_env.rllib._learning.replay import ReplayConfig, Replaying
-from external_env.rllib._learning.training_step import sample_episodes, sync_weights, update
+from external_env.rllib.algorithms.configs import ScalingConfig
+from external_env.rllib.algorithms.replay import ReplayConfig, Replaying
+from external_env.rllib.algorithms.training_step import sample_episodes, sync_weights, update
 from external_env.rllib.learners import (
     ActionValueLearner,
     ForEachTrainedModule,

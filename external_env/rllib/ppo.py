@@ -7,8 +7,8 @@ from ray.rllib.algorithms import ppo
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.metrics.learner_info import LEARNER_STATS_KEY
 
-from external_env.rllib._learning.configs import ActorCriticConfig
-from external_env.rllib._learning.on_policy import NeedsOwnActions, train_policies
+from external_env.rllib.algorithms.configs import ActorCriticConfig
+from external_env.rllib.algorithms.on_policy import NeedsOwnActions, train_policies
 from external_env.rllib.learners import PPOLearner
 from external_env.rllib.modules import PPORLModule
 

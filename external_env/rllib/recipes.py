@@ -13,7 +13,7 @@ from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilte
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from external_env.errors import ConfigurationError
-from external_env.rllib import _internals
+from external_env.rllib import internals
 from external_env.rllib.dqn import DQNConfig
 from external_env.rllib.env_runner import ExternalEnvRunner
 from external_env.rllib.masking import MaskedAPPORLModule, MaskedDQNRLModule, MaskedRLModule
@@ -300,7 +300,7 @@ def _offline(name: str, stack: str) -> Any:
         raise ConfigurationError(f"{name} has a recipe only for the new API stack.")
     config = getattr(offline_algorithms, name).get_default_config()
     config.offline_data(input_="sampler", dataset_num_iters_per_learner=1)
-    _internals.keep_env_runners(config)
+    internals.keep_env_runners(config)
     return config.evaluation(evaluation_interval=None)
 
 

@@ -14,16 +14,16 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError, ServingFailed
-from external_env.rllib import _compat, _internals
-from external_env.rllib._formats import Networks
-from external_env.rllib._group import introduce
-from external_env.rllib._last_good import is_finite
-from external_env.rllib._learning.stock import warn_of_faults
-from external_env.rllib._old_stack.acting import ActingPolicies
-from external_env.rllib._old_stack.export import Exporter
-from external_env.rllib._old_stack.policy import OldStackPolicy
-from external_env.rllib._sampling import Sampling, create_env, is_trainers_own, sampling_of
-from external_env.rllib._settings import refuse_unsupported
+from external_env.rllib import _compat, internals
+from external_env.rllib.algorithms.last_good import is_finite
+from external_env.rllib.algorithms.stock import warn_of_faults
+from external_env.rllib.runners.formats import Networks
+from external_env.rllib.runners.group import introduce
+from external_env.rllib.runners.old_stack.acting import ActingPolicies
+from external_env.rllib.runners.old_stack.export import WorkerExporter
+from external_env.rllib.runners.old_stack.policy import OldStackPolicy
+from external_env.rllib.runners.sampling import Sampling, create_env, is_trainers_own, sampling_of
+from external_env.rllib.runners.settings import refuse_unsupported
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class ExternalRolloutWorker(RolloutWorker):
 
         def create_unseen(context: Any) -> None:
             """The base class would build a stepping sampler round an env: it gets the spaces."""
-            self.preprocessing_enabled = _internals.has_preprocessors(config)
+            self.preprocessing_enabled = internals.has_preprocessors(config)
             if needs_env:
                 sampling = self._connect(create_env(env_creator, config, context))
                 known_spaces.update(_spaces_by_policy(config, sampling.agent_spaces()))
@@ -145,7 +145,7 @@ class ExternalRolloutWorker(RolloutWorker):
         is_served_in_training = sampling.state.max_policy_lag or sampling.state.server is not None
         needs_copies = bool(is_served_in_training) and not self.worker_index
         self._acting = ActingPolicies(self, needs_copies=needs_copies)
-        exporter = Exporter(self, sampling, self._acting)
+        exporter = WorkerExporter(self, sampling, self._acting)
         return sampling
 
     def _introduce(self, sampling: Sampling) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from ray.rllib.algorithms import sac
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from external_env.rllib._learning.replay import ReplayConfig, Replaying
+from external_env.rllib.algorithms.replay import ReplayConfig, Replaying
 from external_env.rllib.learners import SACLearner
 from external_env.rllib.modules import SACRLModule
 

@@ -5,8 +5,8 @@ from typing import Any
 from ray.rllib.algorithms import appo, impala
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from external_env.rllib._learning.configs import VTraceConfig
-from external_env.rllib._learning.on_policy import NeedsOwnActions
+from external_env.rllib.algorithms.configs import VTraceConfig
+from external_env.rllib.algorithms.on_policy import NeedsOwnActions
 from external_env.rllib.learners import APPOLearner, IMPALALearner
 from external_env.rllib.modules import APPORLModule, PPORLModule
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from external_env._core.messages import brief
+from external_env._messages import brief
 from external_env.errors import EnvClosed
 
 # A loop may well tidy up its open episodes after close(), but not go on for ever.
@@ -82,7 +82,7 @@ class Halt(SystemExit):
     """Gets past ``except Exception``, and ends a thread quietly."""
 
 
-class Driver(Protocol):
+class CallFollower(Protocol):
     """Decides what a run's actions are, and when the run has gone on long enough."""
 
     def follow(self, entry: Entry, result: Any) -> Any:
@@ -99,7 +99,7 @@ class CallLog:
     """
 
     def __init__(self, max_calls: int, on_full: Callable[[], object]) -> None:
-        self.driver: Driver | None = None
+        self.driver: CallFollower | None = None
         self.is_full = self.keeps_later_calls = False
         self.entries: list[Entry] = []
         self.refused_after_close: list[Entry] = []

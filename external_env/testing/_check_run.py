@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from external_env._core.hooks import hook_of_new_envs
-from external_env._core.layout import Batch
 from external_env._core.policy import FunctionPolicy
 from external_env._core.records import Observations
-from external_env._core.spaces import Spaces
+from external_env._spaces.layout import Batch
+from external_env._spaces.spaces import Spaces
 from external_env.env import ExternalEnv, require_external_env, serve_with, state_of
 from external_env.errors import ConfigurationError, ExternalEnvWarning, ServingFinished
 from external_env.multi_agent import ExternalMultiAgentEnv
 from external_env.testing._call_log import CallLog, Entry, callers_location
-from external_env.testing._driver import Chooser, Driver
+from external_env.testing._driver import Chooser, RunControl
 from external_env.testing._reported import ReportedEpisode, reported_episodes
 from external_env.testing._rig import Rig, SampledStep
 
@@ -38,7 +38,7 @@ class CheckRun:
     """
 
     choose: Chooser | None
-    is_enough: Callable[[Driver], bool]
+    is_enough: Callable[[RunControl], bool]
     timeout_s: float
     stack: str | None = None
     """The API stack whose runner samples the env, or ``None`` for a fast run without RLlib."""
@@ -68,8 +68,8 @@ class CheckRun:
         return state_of(self.env).spaces
 
     @property
-    def driver(self) -> Driver:
-        assert isinstance(self.log.driver, Driver)
+    def driver(self) -> RunControl:
+        assert isinstance(self.log.driver, RunControl)
         return self.log.driver
 
     @property
@@ -141,7 +141,7 @@ class CheckRun:
             for layouts in spaces.layouts.values()
         )
         most_steps = max(3 * FRAGMENT_LENGTH, _MOST_OBSERVED_BYTES // step_bytes)
-        driver = Driver(
+        driver = RunControl(
             spaces, self.choose, lambda d: d.num_steps >= most_steps or self.is_enough(d)
         )
         for entry in list(self.log.entries):  # The constructor may have started episodes.

@@ -14,7 +14,7 @@ from external_env.env import ExternalEnv, state_of
 from external_env.errors import ConfigurationError
 from external_env.policy._policy import as_policy
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import Chooser, Driver, RandomActions, following
+from external_env.testing._driver import Chooser, RandomChooser, RunControl, following
 from external_env.testing._probe import Probes
 from external_env.testing._recorded import read_recording
 from external_env.testing._replay import Replays
@@ -88,7 +88,7 @@ def check_serving_env(
     _require_arguments(make, stacks, timeout_s)
     _require_steps(steps)
     require_reasons(expect, SERVING_RULES)
-    choose = RandomActions() if policy is None else following(as_policy(policy))
+    choose = RandomChooser() if policy is None else following(as_policy(policy))
 
     def build(seed: int) -> Any:
         return _loading.build_alone(make, seed, env_config)
@@ -110,8 +110,10 @@ def check_serving_env(
     return Report(results, *_seen(first.reported), strict)
 
 
-def sampling_limit(steps: int | None, max_steps: int, endless: bool) -> Callable[[Driver], bool]:
-    def is_enough(driver: Driver) -> bool:
+def sampling_limit(
+    steps: int | None, max_steps: int, endless: bool
+) -> Callable[[RunControl], bool]:
+    def is_enough(driver: RunControl) -> bool:
         has_episodes = steps or endless or driver.num_ended >= _ENOUGH_EPISODES
         is_overdue = driver.longest > max_steps and not driver.num_ended
         wanted = steps or _DEFAULT_STEPS
@@ -131,7 +133,7 @@ def check_data(first: CheckRun, build: Callable[[int], Any], *, is_seeded: bool)
     findings += data.check(groups, knows_calls=True, infers_effects=not has_effects)
     if state_of(first.env).collector.episodes.timeout_s is None:
         findings += endings.check_closed(first.reported)
-    is_random = isinstance(first.choose, RandomActions)
+    is_random = isinstance(first.choose, RandomChooser)
     is_sparse = all(not steps.rewards.max() > 0 for steps in groups)
     if (
         is_random
@@ -142,7 +144,7 @@ def check_data(first: CheckRun, build: Callable[[int], Any], *, is_seeded: bool)
         # Rare rewards may be found by a longer run that holds each action for a while.
         steps = _LONGER * min(first.driver.num_steps, _DEFAULT_STEPS)
         longer = CheckRun(
-            RandomActions(is_sticky=True), lambda d: d.num_steps >= steps, first.timeout_s
+            RandomChooser(is_sticky=True), lambda d: d.num_steps >= steps, first.timeout_s
         )
         if longer.run(lambda: build(0)).env and any(map(rewards.has_signal, _groups(longer))):
             settled = "rewards-present", "rewards-vary"

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from external_env._core.layout import Value
-from external_env._core.spaces import Agent, Layouts, Spaces
-from external_env._inference.random_actions import random_action
+from external_env._spaces.layout import Value
+from external_env._spaces.sampling import random_action
+from external_env._spaces.spaces import Agent, Layouts, Spaces
 from external_env.policy._policy import Policy, step
 from external_env.testing._call_log import Entry
 from external_env.testing._reported import addressed, by_agent
@@ -30,7 +30,7 @@ Chooser = Callable[[Place, Layouts, Value], Value]
 
 
 @dataclass(frozen=True)
-class RandomActions:
+class RandomChooser:
     """A uniformly random action that depends on the seed and the place alone. It obeys a mask.
 
     Attributes:
@@ -61,7 +61,7 @@ def following(policy: Policy) -> Chooser:
     return choose
 
 
-class Driver:
+class RunControl:
     """Answers a loop's requests for actions, and counts its steps. Any thread may use it.
 
     Args:
@@ -70,7 +70,7 @@ class Driver:
     """
 
     def __init__(
-        self, spaces: Spaces, choose: Chooser | None, is_enough: Callable[["Driver"], bool]
+        self, spaces: Spaces, choose: Chooser | None, is_enough: Callable[["RunControl"], bool]
     ) -> None:
         self.num_steps = self.num_ended = self.longest = self.num_started = 0
         self.steps_at_first_end: int | None = None

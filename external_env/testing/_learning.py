@@ -12,11 +12,11 @@ from external_env import _loading
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError, ServingFinished
 from external_env.rllib import private_ray, recipe
-from external_env.rllib._checkpoints import Checkpoint
-from external_env.rllib._sampling import Progress, sampling_of
-from external_env.rllib._training import Goal, iterations, stop_serving
+from external_env.rllib.algorithms.iterations import Goal, iterations, stop_serving
+from external_env.rllib.checkpoints.checkpoint import Checkpoint
+from external_env.rllib.runners.sampling import Progress, sampling_of
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import RandomActions
+from external_env.testing._driver import RandomChooser
 
 _SCORED_EPISODES = 100
 # The trained policy must lead by so many standard errors.
@@ -146,7 +146,7 @@ class _ScoringRun(CheckRun):
     def __init__(
         self, checkpoint: Checkpoint | None, score: Callable[[Any], float], timeout_s: float
     ) -> None:
-        choose = None if checkpoint else RandomActions()
+        choose = None if checkpoint else RandomChooser()
         super().__init__(choose, lambda driver: driver.num_ended >= _SCORED_EPISODES, timeout_s)
         self._checkpoint, self._score = checkpoint, score
         self._scores: list[float] = []

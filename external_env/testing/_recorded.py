@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tree
 
-from external_env._core.spaces import Spaces
 from external_env._recording.reader import RecordingFiles
 from external_env._recording.table import IMPORTED
+from external_env._spaces.spaces import Spaces
 from external_env.testing._call_log import Entry
 from external_env.testing._reported import ReportedEpisode, ReportedStep
 

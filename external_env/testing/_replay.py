@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from external_env._core.layout import Layout, Value
-from external_env._core.spaces import Agent, Layouts, Spaces
-from external_env._inference.random_actions import action_mask
+from external_env._spaces.layout import Layout, Value
+from external_env._spaces.sampling import action_mask
+from external_env._spaces.spaces import Agent, Layouts, Spaces
 from external_env.errors import ActionTimeout
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import Chooser, Driver, Place
+from external_env.testing._driver import Chooser, Place, RunControl
 from external_env.testing._reported import ReportedEpisode, ReportedStep
 
 Key = tuple[int, Agent]
@@ -50,7 +50,9 @@ class Replays:
         self._build, self._timeout_s = build, timeout_s
         self._deadline = time.monotonic() + timeout_s
 
-    def run(self, choose: Chooser, is_enough: Callable[[Driver], bool], seed: int = 0) -> CheckRun:
+    def run(
+        self, choose: Chooser, is_enough: Callable[[RunControl], bool], seed: int = 0
+    ) -> CheckRun:
         if (left_s := self._deadline - time.monotonic()) <= 0:
             raise OutOfTime
         run = CheckRun(choose, is_enough, left_s).run(lambda: self._build(seed))

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from external_env._core.messages import nearest
+from external_env._messages import nearest
 from external_env.errors import ConfigurationError, ExternalEnvError
 from external_env.testing._call_log import Entry, in_order
 

@@ -13,7 +13,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import mock_envs
 from external_env import rllib
-from external_env._core.spaces import Spaces
+from external_env._spaces.spaces import Spaces
 from external_env.env import ExternalEnv, has_many_agents, state_of
 from external_env.errors import ConfigurationError, ServingFinished
 from external_env.rllib import (
@@ -21,7 +21,7 @@ from external_env.rllib import (
     ExternalMultiAgentEnvRunner,
     PGConfig,
 )
-from external_env.rllib._actions import ACTION_LOGGED, BEHAVIOR_LOGP
+from external_env.rllib.runners.actions import ACTION_LOGGED, BEHAVIOR_LOGP
 
 _POLICIES = {
     "random": {"new": mock_envs.MockRLModule, "old": mock_envs.MockPolicy},

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor
 
-from external_env._core.layout import Layout, Leaf
-from external_env._core.spaces import Layouts, Spaces
+from external_env._spaces.layout import Layout, Leaf
+from external_env._spaces.spaces import Layouts, Spaces
 from external_env.testing._call_log import Entry
 from external_env.testing._reported import ReportedEpisode
 

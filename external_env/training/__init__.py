@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from external_env.training._launch import execute, plan_training, summary
-from external_env.training._settings import gather
+from external_env.training.launch import execute, plan_training, summary
+from external_env.training.settings import gather
 
 __all__ = ["train"]
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from external_env._plots import picture
-from external_env.training._folder import Run
+from external_env._output.plots import picture
+from external_env.training.folder import Run
 
 
 def draw(run: Run, stop_return: float | None, file: Path) -> None:

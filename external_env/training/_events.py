@@ -13,8 +13,8 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
-from external_env.rllib._sampling import Progress
-from external_env.training._folder import Run
+from external_env.rllib.runners.sampling import Progress
+from external_env.training.folder import Run
 
 _SECONDS_BETWEEN_FLUSHES = 2.0
 

@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from external_env import _console
-from external_env._core import space_format
-from external_env._core.messages import describe
-from external_env._gc import freeze_what_exists
-from external_env._private_ray import daemons_in_own_session
-from external_env._state import TrainerStatus
+from external_env._core.state import TrainerStatus
+from external_env._messages import describe
+from external_env._output import console
+from external_env._process.garbage import freeze_what_exists
+from external_env._ray.private import daemons_in_own_session
+from external_env._spaces import json_format
 from external_env.errors import (
     ConfigurationError,
     PolicyFailed,
@@ -32,10 +32,7 @@ from external_env.errors import (
     ServingFinished,
 )
 from external_env.rllib import private_ray
-from external_env.rllib._last_good import LastGood
-from external_env.rllib._learning.on_policy import NeedsOwnActions
-from external_env.rllib._sampling import Progress
-from external_env.rllib._training import (
+from external_env.rllib.algorithms.iterations import (
     Goal,
     iterations,
     keep_details,
@@ -44,16 +41,19 @@ from external_env.rllib._training import (
     shut_down_all,
     stop_serving,
 )
-from external_env.training import _curve, _settings
-from external_env.training._config import config_for
-from external_env.training._config import resolved as resolved_settings
-from external_env.training._envs import spaces_of
+from external_env.rllib.algorithms.last_good import LastGood
+from external_env.rllib.algorithms.on_policy import NeedsOwnActions
+from external_env.rllib.checkpoints.warm_start import WarmStart
+from external_env.rllib.runners.sampling import Progress
+from external_env.training import _curve
 from external_env.training._events import Events
-from external_env.training._folder import Row, Run, RunFolder
-from external_env.training._launch import own_settings
-from external_env.training._settings import Job, Settings
-from external_env.training._warm_start import WarmStart
 from external_env.training._watching import evaluate_and_keep_best, live_progress
+from external_env.training.config import config_for
+from external_env.training.config import resolved as resolved_settings
+from external_env.training.envs import spaces_of
+from external_env.training.folder import Row, Run, RunFolder
+from external_env.training.launch import own_settings
+from external_env.training.settings import Job, Settings, write
 
 # How long remote runners get to finish the iteration after Ctrl-C.
 _GRACE_S = 5.0
@@ -84,7 +84,7 @@ class Outcome:
 
 def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: Job) -> Outcome:
     """Adds to ``run``, and saves it in ``folder`` however the training ends."""
-    _console.quiet_libraries()
+    console.quiet_libraries()
     use_one_thread()
     stop_return = job.stop_return
     goal = Goal(job.max_steps or sys.maxsize, stop_return)
@@ -112,7 +112,7 @@ def train_and_save(run: Run, source: RunFolder | None, folder: RunFolder, job: J
         _write_description(run, folder, job, resolved)
         events = stack.enter_context(closing(Events(folder.path / "tensorboard")))
         interrupted = stack.enter_context(
-            _console.interruptible(functools.partial(stop_serving, algo))
+            console.interruptible(functools.partial(stop_serving, algo))
         )
         print(f"{'Resuming' if source else 'Training'} {run.settings.describe()}", file=sys.stderr)
         loop = _TrainLoop(algo, run, folder, job, events)
@@ -166,7 +166,7 @@ def _prepare(run: Run, job: Job) -> tuple[Any, WarmStart | None]:
     with _explained(run.settings):
         spaces = spaces_of(run.settings)
         with suppress(ConfigurationError):  # JSON cannot hold a Dict whose keys are not strings.
-            run.spaces = space_format.to_json(spaces)
+            run.spaces = json_format.to_json(spaces)
         path = run.settings.init_from
         warm_start = None if path is None else WarmStart(path, spaces)
         settings = warm_start.adopt(run.settings) if warm_start else run.settings
@@ -192,7 +192,7 @@ def _explained(settings: Settings) -> Iterator[None]:
 
 def _write_description(run: Run, folder: RunFolder, job: Job, resolved: dict[str, Any]) -> None:
     try:
-        _settings.write(folder.experiment, run.settings, job, resolved)
+        write(folder.experiment, run.settings, job, resolved)
         if run.spaces is not None:
             (folder.path / "spaces.json").write_text(json.dumps(run.spaces, indent=1), "utf-8")
     except OSError as error:
@@ -261,7 +261,7 @@ class _TrainLoop:
 
     def _train(self, goal: Goal, interrupted: threading.Event) -> str:
         try:
-            with _console.broken_off(interrupted, _GRACE_S if self._run.settings.runners else None):
+            with console.broken_off(interrupted, _GRACE_S if self._run.settings.runners else None):
                 self._iterate(goal, interrupted)
             stopped_by = "stop_return" if goal.reached(self.progress) else "max_steps"
         except ServingFinished:

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from external_env import _console, offline
-from external_env._core.messages import describe
-from external_env.rllib._sampling import sampling_of
-from external_env.training._envs import env_to_evaluate
+from external_env import offline
+from external_env._messages import describe
+from external_env._output import console
+from external_env.rllib.runners.sampling import sampling_of
 from external_env.training._events import Events
-from external_env.training._folder import Run, RunFolder
-from external_env.training._settings import Job
+from external_env.training.envs import env_to_evaluate
+from external_env.training.folder import Run, RunFolder
+from external_env.training.settings import Job
 
 # Evaluation's scenarios have seeds far from those of training and of `external-env evaluate`.
 _FIRST_EVALUATION_SEED = 2**30
@@ -53,7 +54,7 @@ def live_progress(algo: Any, run: Run, max_steps: int | None) -> Iterator[Callab
         while not is_over.wait(1.0):
             refresh()
 
-    with _console.progress(max_steps) as show:
+    with console.progress(max_steps) as show:
         thread = threading.Thread(target=keep_refreshing, name="progress", daemon=True)
         thread.start()
         try:

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from external_env import PolicyClient
-from external_env.training._folder import Row, Run, RunFolder, Settings
+from external_env.training.folder import Row, Run, RunFolder, Settings
 from tests.helpers import assert_one_line, wait_until
 from tests.net.process import read
 
@@ -89,8 +89,8 @@ def has_finite_weights(checkpoint):
     from gymnasium import make
 
     from external_env import ExternalEnv
-    from external_env.rllib._checkpoints import Checkpoint
-    from external_env.rllib._last_good import is_finite
+    from external_env.rllib.algorithms.last_good import is_finite
+    from external_env.rllib.checkpoints.checkpoint import Checkpoint
 
     cartpole = make("CartPole-v1")
     env = ExternalEnv(cartpole.action_space, cartpole.observation_space)
@@ -121,7 +121,7 @@ def test_a_save_that_dies_at_any_rename_leaves_a_whole_checkpoint(tmp_path, kill
     saved(tmp_path, 10, 20, 30)
     program = f"""
 import itertools, os, pathlib
-from external_env.training._folder import Row, Run, RunFolder, Settings
+from external_env.training.folder import Row, Run, RunFolder, Settings
 rename, count = pathlib.Path.rename, itertools.count()
 pathlib.Path.rename = lambda *a: os._exit(9) if next(count) == {killed_at} else rename(*a)
 RunFolder(pathlib.Path.cwd()).save(Run(Settings(), [Row(40)]), lambda _: None)

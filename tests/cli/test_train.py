@@ -10,7 +10,7 @@ import pytest
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from external_env.training._folder import Row, Run, RunFolder, Settings
+from external_env.training.folder import Row, Run, RunFolder, Settings
 from tests.helpers import assert_one_line, gcs_server
 
 SAMPLES = Path(__file__).parents[1] / "samples"

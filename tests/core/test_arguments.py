@@ -4,7 +4,7 @@ from gymnasium import spaces
 
 from external_env import InvalidAction, InvalidCall
 from external_env._core.arguments import Arguments, Site, copy_info
-from external_env._core.spaces import ONLY_AGENT, Spaces
+from external_env._spaces.spaces import ONLY_AGENT, Spaces
 
 SITE = Site("call", "e")
 

@@ -10,7 +10,7 @@ from external_env._core.batching import BatchRules
 from external_env._core.calls import validator_for
 from external_env._core.collector import Collector
 from external_env._core.sampler import Sampler
-from external_env._core.spaces import Spaces
+from external_env._spaces.spaces import Spaces
 from tests.core.sampling import ONE_EPISODE, Echo, steps_of
 from tests.helpers import NUMBER
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from external_env import EpisodeBusy, EpisodeEnded, TooManyEpisodes, UnknownEpisode
 from external_env._core.lifecycle import EpisodeTable
 from external_env._core.records import Call, Ending, Observations, PolicyOutput
-from external_env._core.spaces import ONLY_AGENT, Spaces
+from external_env._spaces.spaces import ONLY_AGENT, Spaces
 from external_env.env import state_of
 from tests.core.sampling import ONE_EPISODE, attach, steps_of
 from tests.helpers import NUMBER, collector_of, passive_env, set_clock

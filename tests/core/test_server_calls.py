@@ -7,9 +7,9 @@ from gymnasium.spaces import Box
 import external_env as ee
 from external_env._core import buffer
 from external_env._core.batching import BatchSize, Unit
-from external_env._core.layout import join
 from external_env._core.policy import FunctionPolicy
 from external_env._core.records import Call, Observations, PolicyOutput
+from external_env._spaces.layout import join
 from external_env.env import state_of
 from tests.core.sampling import (
     ONE_EPISODE,

@@ -6,8 +6,8 @@ from gymnasium import spaces
 from hypothesis import given
 
 from external_env import ConfigurationError
-from external_env._core.space_format import from_json, read_file, to_json
-from external_env._core.spaces import Spaces
+from external_env._spaces.json_format import from_json, read_file, to_json
+from external_env._spaces.spaces import Spaces
 from external_env.testing import strategies
 
 BIT = {"type": "Discrete", "n": 2}

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from external_env import ConfigurationError
-from external_env._core.layout import Layout, ValidationError, join
-from external_env._core.messages import brief, nearest
-from external_env._core.validation import Validator
+from external_env._messages import brief, nearest
+from external_env._spaces.layout import Layout, ValidationError, join
+from external_env._spaces.validation import Validator
 from external_env.testing import strategies
 
 UNIT = Box(0, 1, (2,), np.float32)

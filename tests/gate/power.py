@@ -21,11 +21,11 @@ from pathlib import Path
 import coverage
 import ray.rllib
 
-from external_env._console import quiet_libraries
+from external_env._output.console import quiet_libraries
 from external_env.gate.catalogue import Selection
 from external_env.gate.checks import Verdict
 from external_env.gate.findings import Severity, compare
-from external_env.gate.results import Result, Side, Status
+from external_env.gate.results import CheckResult, CheckStatus, Side
 from external_env.rllib import private_ray
 
 RLLIB = Path(ray.rllib.__file__).parent
@@ -115,9 +115,11 @@ def run(check):
     function = getattr(importlib.import_module(f"external_env.gate.checks.{module}"), name)
     signal.alarm(LIMIT_S)
     try:
-        return function(*check.arguments) or Result(Status.PASSED)
+        return function(*check.arguments) or CheckResult(CheckStatus.PASSED)
     except Exception as error:
-        return Result(Status.FAILED if isinstance(error, Verdict) else Status.ERROR, str(error))
+        return CheckResult(
+            CheckStatus.FAILED if isinstance(error, Verdict) else CheckStatus.ERROR, str(error)
+        )
     finally:
         signal.alarm(0)
 

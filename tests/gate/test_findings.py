@@ -10,8 +10,8 @@ from external_env.gate import allow
 from external_env.gate.bisection import first_showing
 from external_env.gate.catalogue import Selection
 from external_env.gate.findings import Finding, Severity, compare
-from external_env.gate.report import Report
-from external_env.gate.results import GateError, Result, Side, Status
+from external_env.gate.report import GateReport
+from external_env.gate.results import CheckResult, CheckStatus, GateError, Side
 
 CHECK, DATA, KEYS = (
     "contract/new/end-flags",
@@ -22,20 +22,20 @@ CHECK, DATA, KEYS = (
 
 def report_of(check, old, new):
     sides = [Side("", {"ray": "2"}, {check: result} if result else {}) for result in (old, new)]
-    return Report(*sides, compare(*sides))
+    return GateReport(*sides, compare(*sides))
 
 
 def passing(**values):
-    return Result(Status.PASSED, values=values)
+    return CheckResult(CheckStatus.PASSED, values=values)
 
 
-@pytest.mark.parametrize(("old", "new"), list(itertools.product([*Status, None], repeat=2)))
+@pytest.mark.parametrize(("old", "new"), list(itertools.product([*CheckStatus, None], repeat=2)))
 def test_the_exit_status_for_every_pair_of_endings(old, new):
-    if old is Status.PASSED:
-        expected = 0 if new is Status.PASSED else 1
+    if old is CheckStatus.PASSED:
+        expected = 0 if new is CheckStatus.PASSED else 1
     else:
-        expected = 2 if new in (Status.ERROR, Status.TIMED_OUT) else 0
-    report = report_of(CHECK, old and Result(old), new and Result(new))
+        expected = 2 if new in (CheckStatus.ERROR, CheckStatus.TIMED_OUT) else 0
+    report = report_of(CHECK, old and CheckResult(old), new and CheckResult(new))
     assert report.exit_status == expected
     assert bool(report.findings) == (old != new or expected == 2)
 

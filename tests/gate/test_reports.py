@@ -12,7 +12,7 @@ from rich.console import Console
 
 from external_env.gate import render, report
 from external_env.gate.findings import compare
-from external_env.gate.results import GateError, Result, Side, Status
+from external_env.gate.results import CheckResult, CheckStatus, GateError, Side
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "gate-report-v1.json"
 AWKWARD = "a|b <img src=x> [/red] ``` $(x) 'q' @team *é*"
@@ -21,16 +21,16 @@ TEST_ID = f"pytest/t.py::test[{AWKWARD}]"
 
 @pytest.fixture
 def awkward():
-    passed = Result(Status.PASSED)
+    passed = CheckResult(CheckStatus.PASSED)
     old = {TEST_ID: passed, "probe/policy-server": passed}
     new = {
-        TEST_ID: Result(Status.FAILED, f"{AWKWARD}\n\x1b[2J\x00"),
+        TEST_ID: CheckResult(CheckStatus.FAILED, f"{AWKWARD}\n\x1b[2J\x00"),
         "probe/policy-server": passed,
-        "contract/new/shutdown": Result(Status.ERROR, "boom"),
-        "probe/offline-estimators": Result(Status.UNSUPPORTED, "absent"),
+        "contract/new/shutdown": CheckResult(CheckStatus.ERROR, "boom"),
+        "probe/offline-estimators": CheckResult(CheckStatus.UNSUPPORTED, "absent"),
     }
     sides = Side("old dir/python", {"ray": "2.1"}, old), Side("2.2", {"ray": "2.2"}, new)
-    return report.Report(*sides, compare(*sides), ["--with", "x<2"], ["t.py"], ["probe/gone"])
+    return report.GateReport(*sides, compare(*sides), ["--with", "x<2"], ["t.py"], ["probe/gone"])
 
 
 def test_the_command_that_reproduces_a_finding_survives_a_shell(awkward):

@@ -8,8 +8,8 @@ import pytest
 from gymnasium import spaces
 
 from external_env import PolicyClient, PolicyServer, ServingFinished
-from external_env.rllib._sampling import sampling_of
 from external_env.rllib.pg.learner import PGTorchRLModule
+from external_env.rllib.runners.sampling import sampling_of
 from external_env.testing import Rig
 from tests.helpers import LONG_WAIT_S, NUMBER
 from tests.net.process import ACTIONS, OBSERVATIONS, ServerProcess

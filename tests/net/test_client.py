@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 
 import external_env as ee
-from external_env._core import space_format
-from external_env._core.spaces import Spaces
+from external_env._spaces import json_format
+from external_env._spaces.spaces import Spaces
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import _rig, check_adapter, strategies
 from serving_adapters import MultiServing, PartOffPolicyServing
@@ -77,7 +77,7 @@ def test_the_conformance_rules_hold_through_a_client(monkeypatch, mode, adapter)
 @given(space=strategies.spaces(), data=st.data())
 def test_every_space_crosses_the_wire(serve, space, data):
     described = Spaces.single(space, space)
-    assert space_format.from_json(space_format.to_json(described)) == described
+    assert json_format.from_json(json_format.to_json(described)) == described
     served, value = serve(space, space, {"policy": "random"}), data.draw(strategies.values(space))
     client = served.client()
     assert space.contains(client.get_action(client.start_episode("e"), value))

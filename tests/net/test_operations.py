@@ -15,8 +15,8 @@ import pytest
 from gymnasium import spaces
 
 import external_env as ee
-from external_env._core import space_format
 from external_env._recording import writer
+from external_env._spaces import json_format
 from external_env.net._client.pool import _parse
 from tests.helpers import LONG_WAIT_S, collector_of, play, wait_until
 from tests.net.process import observation
@@ -174,7 +174,7 @@ def test_an_address_with_a_scheme_needs_no_port():
 
 def spaces_with(action_space, **more):
     document = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": action_space}
-    return space_format.from_json(document | more)
+    return json_format.from_json(document | more)
 
 
 def test_whole_numbers_may_be_written_with_a_point():

@@ -14,8 +14,13 @@ import pytest
 
 from external_env import EnvClosed, PolicyClient, PolicyServer, ServingFinished
 from external_env.rllib import recipe
-from external_env.rllib._sampling import Progress
-from external_env.rllib._training import Goal, iterations, server_addresses, stop_serving
+from external_env.rllib.algorithms.iterations import (
+    Goal,
+    iterations,
+    server_addresses,
+    stop_serving,
+)
+from external_env.rllib.runners.sampling import Progress
 from tests.helpers import LONG_WAIT_S, assert_one_line, wait_until
 from tests.net.process import read
 

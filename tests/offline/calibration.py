@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from scipy import stats
 
-from external_env._core.spaces import Spaces
 from external_env._recording.reader import RecordedEpisode
+from external_env._spaces.spaces import Spaces
 from external_env.offline._candidates import Candidate
 from external_env.offline._estimate import add_up
 from external_env.offline._fitted import fit

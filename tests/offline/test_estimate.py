@@ -15,7 +15,7 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 from external_env.offline import add_estimates, estimate_value
 from external_env.rllib import recipe
-from external_env.rllib._checkpoints import Checkpoint
+from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from mock_envs import CountingEnv
 from serving_adapters import SimpleServing
 from tests.games import Aim

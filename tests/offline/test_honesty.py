@@ -16,7 +16,7 @@ from external_env import ConfigurationError, ExternalEnvWarning
 from external_env.offline import Recording, estimate_value, record_only
 from external_env.offline._estimators import Totals
 from external_env.rllib import recipe
-from external_env.rllib._checkpoints import Checkpoint
+from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from tests.helpers import Script, collector_of, passive_env, play, set_clock
 from tests.offline.calibration import PROBLEMS
 from tests.offline.flips import STATE, prefers_one

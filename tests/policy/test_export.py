@@ -14,8 +14,8 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 import external_env as ee
 from external_env import Policy
-from external_env.policy import _onnx_graph
 from external_env.rllib import recipe
+from external_env.rllib.checkpoints import onnx_graph
 from external_env.rllib.recipes import own_policy
 from tests.differential.test_spaces import ACTIONS, OBSERVATIONS, VECTOR, Sampled, cases, small
 from tests.helpers import creator
@@ -125,7 +125,7 @@ def test_a_file_that_would_act_otherwise_is_not_written(saved, tmp_path, monkeyp
     folder = saved(
         small("ppo", "new", normalize=True), lambda: Sampled(VECTOR, Box(50, 70, (2,))), 1
     )
-    monkeypatch.setattr(_onnx_graph, "_normalize", lambda graph, step, value: value)
+    monkeypatch.setattr(onnx_graph, "_normalize", lambda graph, step, value: value)
     with pytest.raises(ee.CannotExport, match="was not written"):
         Policy.load(folder).export(tmp_path / "policy.onnx")
     assert not list(tmp_path.glob("*.onnx*"))

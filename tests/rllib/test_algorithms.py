@@ -16,12 +16,12 @@ from ray.rllib.models.torch.fcnet import FullyConnectedNetwork
 
 from external_env import ConfigurationError, ExternalEnvWarning, rllib
 from external_env._core.batching import BatchSize, Unit
-from external_env._core.spaces import Spaces
+from external_env._spaces.spaces import Spaces
 from external_env.rllib import ExternalEnvRunner, recipe
-from external_env.rllib._learning.training_step import sample_batches
+from external_env.rllib.algorithms.training_step import sample_batches
 from external_env.rllib.recipes import flatten_unless_box
-from external_env.training._config import config_for
-from external_env.training._settings import Settings
+from external_env.training.config import config_for
+from external_env.training.settings import Settings
 from mock_envs import MockEnv
 from serving_adapters import MultiServing, SimpleOffPolicyServing
 from tests.helpers import NUMBER, creator

@@ -14,9 +14,9 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from external_env._inference.networks import Mlp
 from external_env.rllib import ExternalEnvRunner, PGConfig, recipe
-from external_env.rllib._new_stack.direct import DirectPolicy
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.rllib.recipes import flatten_unless_box
+from external_env.rllib.runners.new_stack.direct import DirectPolicy
 from external_env.testing._rig import build_quickly, sampled_steps
 from mock_envs import CountingEnv
 from serving_adapters import MultiServing, PartOffPolicyServing, SimpleServing

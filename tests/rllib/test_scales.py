@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from external_env import ExternalEnv, ExternalMultiAgentEnv
 from external_env.policy import Policy
 from external_env.rllib import recipe
-from external_env.rllib._learning.scales import ObservationScale, RewardScale
+from external_env.rllib.algorithms.scales import ObservationScale, RewardScale
 from external_env.testing._rig import sampled_steps
 
 

@@ -11,8 +11,8 @@ import pytest
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from external_env import ConfigurationError, PolicyServer
-from external_env.rllib import _internals, recipe
-from external_env.rllib._settings import HONOURED, REFUSED
+from external_env.rllib import internals, recipe
+from external_env.rllib.runners.settings import HONOURED, REFUSED
 from external_env.testing import Rig
 from tests.helpers import NUMBER, Script, creator, passive_env, play
 
@@ -82,9 +82,9 @@ def test_evaluation_on_the_port_of_the_training_server_is_refused_at_once(build_
 
 @pytest.mark.parametrize("stack", ["new", "old"])
 def test_every_private_name_that_we_use_exists(stack, monkeypatch):
-    assert _internals.missing_names(stack) == []
-    monkeypatch.setitem(_internals.USED[stack], "algorithms.algorithm:Algorithm", "_no_such_name")
-    assert _internals.missing_names(stack) == ["Algorithm._no_such_name"]
+    assert internals.missing_names(stack) == []
+    monkeypatch.setitem(internals.USED[stack], "algorithms.algorithm:Algorithm", "_no_such_name")
+    assert internals.missing_names(stack) == ["Algorithm._no_such_name"]
 
 
 @pytest.mark.slow

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from external_env.rllib._learning.logged import takes_turns
-from external_env.rllib._learning.targets import Estimator, Steps
+from external_env.rllib.algorithms.logged import takes_turns
+from external_env.rllib.algorithms.targets import BatchSteps, Estimator
 
 
 def estimate(rewards, *, lambda_=1.0, ratios=1.0, last_value=8.0, **flags):
     """Every state is valued at 4, but for the one after the last step."""
     count = len(rewards)
     given = {name: np.array(each, bool) for name, each in flags.items()}
-    steps = Steps(
+    steps = BatchSteps(
         **{
             "observations": np.zeros((count, 1)),
             "rewards": np.array(rewards, float),

@@ -9,8 +9,8 @@ import pytest
 from gymnasium import spaces
 
 from external_env import ExternalEnvWarning, InvalidObservation, InvalidReward, UnknownEpisode
-from external_env._core.layout import Layout
 from external_env._inference.action_scale import ActionScale
+from external_env._spaces.layout import Layout
 from external_env.rllib import recipe
 from external_env.testing._rig import Rig, sampled_steps
 from mock_envs import MockEnv

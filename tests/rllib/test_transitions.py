@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from external_env.rllib import recipe
-from external_env.rllib._learning.transitions import TransitionBuffer
+from external_env.rllib.algorithms.transitions import TransitionBuffer
 
 EPISODES = st.lists(
     st.tuples(st.lists(st.booleans(), min_size=1, max_size=7), st.booleans()),

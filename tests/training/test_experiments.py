@@ -15,15 +15,15 @@ from gymnasium.spaces import Box
 from tensorboardX.proto.event_pb2 import Event
 
 from external_env import ConfigurationError, ExternalEnv, Policy
-from external_env._core.spaces import Spaces
+from external_env._spaces.spaces import Spaces
 from external_env.offline import evaluate
 from external_env.policy._policy import source_of
-from external_env.rllib._checkpoints import Checkpoint
+from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from external_env.training import train
-from external_env.training._config import config_for
 from external_env.training._events import Events
-from external_env.training._folder import RunFolder
-from external_env.training._settings import Settings, gather
+from external_env.training.config import config_for
+from external_env.training.folder import RunFolder
+from external_env.training.settings import Settings, gather
 from tests.helpers import NUMBER
 from tests.training import plants
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from external_env._core.messages import brief
-from external_env.gate.results import Status
+from external_env._messages import brief
+from external_env.gate.results import CheckStatus
 
 
 class Verdict(Exception):
     """Ends a check without a pass. Any other exception ends it as an error."""
 
-    def __init__(self, detail: str, status: Status = Status.FAILED) -> None:
+    def __init__(self, detail: str, status: CheckStatus = CheckStatus.FAILED) -> None:
         super().__init__(detail)
         self.status = status
 

@@ -15,7 +15,7 @@ from external_env.env import ExternalEnv
 from external_env.rllib import PG, recipe
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import Rig
-from external_env.testing._scripts import Script, creator
+from external_env.testing.scripts import Script, creator
 
 
 def two_actions(script: Callable[[ExternalEnv], object]) -> ExternalEnv:

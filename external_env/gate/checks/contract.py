@@ -22,9 +22,9 @@ from external_env.gate.checks._targets import (
     stack_of,
     two_actions,
 )
-from external_env.rllib import _internals
+from external_env.rllib import internals
 from external_env.testing import SampledStep
-from external_env.testing._scripts import Script, all_steps, play
+from external_env.testing.scripts import Script, all_steps, play
 from mock_envs import CountingAgentsEnv, CountingEnv, CrashingEnv, Ledger, Life, MockEnv, Transition
 
 _FIELDS = ("observation", "action", "reward", "next_observation", "info")
@@ -174,7 +174,7 @@ def shutdown(target: str) -> None:
 
 
 def private_names(target: str) -> None:
-    missing = _internals.missing_names(stack_of(target))
+    missing = internals.missing_names(stack_of(target))
     expect("the private names of RLlib's that we use and it lacks", missing, [])
 
 

@@ -26,7 +26,7 @@ from external_env.gate.checks._targets import (
     scripted,
     two_actions,
 )
-from external_env.gate.results import Result, Status
+from external_env.gate.results import CheckResult, CheckStatus
 
 # RLlib gives this value to a setting that it no longer reads.
 DEPRECATED_VALUE = -1
@@ -56,7 +56,7 @@ _OTHER_DEFAULTS = (
 )
 
 
-def sample(target: str) -> Result:
+def sample(target: str) -> CheckResult:
     """What the runner returns, with a scripted policy that chooses every other action."""
     env = two_actions(lambda env: _loop(env, logs_all=False))
     with rig(env, target, policy="scripted", explore=False, fragment_length=_STEPS) as sampler:
@@ -66,7 +66,7 @@ def sample(target: str) -> Result:
     return _describe(dict(convert_ma_batch_to_sample_batch(sampled)))
 
 
-def batch(target: str, algo_name: str) -> Result:
+def batch(target: str, algo_name: str) -> CheckResult:
     """What reaches the loss, past connectors, post-processing and replay."""
     seen: list[dict[str, Any]] = []
 
@@ -100,18 +100,18 @@ def batch(target: str, algo_name: str) -> Result:
     return _describe({name: column[rows] for name, column in columns.items()})
 
 
-def metric_keys(target: str) -> Result:
+def metric_keys(target: str) -> CheckResult:
     with built(_one_small_step(target, "ppo")) as algo:
         result = algo.train()
     keys = [*result, *(f"env_runners/{key}" for key in result["env_runners"])]
-    return Result(Status.PASSED, values=dict.fromkeys(keys, True))
+    return CheckResult(CheckStatus.PASSED, values=dict.fromkeys(keys, True))
 
 
-def data_defaults() -> Result:
-    return Result(Status.PASSED, values=dict(_defaults(_DATA_DEFAULTS)))
+def data_defaults() -> CheckResult:
+    return CheckResult(CheckStatus.PASSED, values=dict(_defaults(_DATA_DEFAULTS)))
 
 
-def loss_defaults() -> Result:
+def loss_defaults() -> CheckResult:
     """Has every setting that an algorithm adds, but for those about processes and queues."""
     common, values = vars(AlgorithmConfig()), {}
     for config in PPOConfig(), DQNConfig(), SACConfig(), APPOConfig(), IMPALAConfig():
@@ -124,11 +124,11 @@ def loss_defaults() -> Result:
         for path, value in tree.flatten_with_path(settings):
             if value != DEPRECATED_VALUE and isinstance(value, bool | int | float | str | None):
                 values[".".join(map(str, (prefix, *path)))] = value
-    return Result(Status.PASSED, values=values)
+    return CheckResult(CheckStatus.PASSED, values=values)
 
 
-def other_defaults() -> Result:
-    return Result(Status.PASSED, values=dict(_defaults(_OTHER_DEFAULTS)))
+def other_defaults() -> CheckResult:
+    return CheckResult(CheckStatus.PASSED, values=dict(_defaults(_OTHER_DEFAULTS)))
 
 
 def _loop(env: ExternalEnv, logs_all: bool = True) -> None:
@@ -167,7 +167,7 @@ def _join(parts: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _describe(columns: Mapping[str, Any]) -> Result:
+def _describe(columns: Mapping[str, Any]) -> CheckResult:
     values = {}
     for name, column in columns.items():
         array = np.asarray(column)
@@ -175,7 +175,7 @@ def _describe(columns: Mapping[str, Any]) -> Result:
         json_safe[array != array] = None  # JSON has no NaN.
         rows = None if name in _IDS else json_safe.tolist()
         values[name] = {"dtype": str(array.dtype), "shape": list(array.shape), "values": rows}
-    return Result(Status.PASSED, values=values)
+    return CheckResult(CheckStatus.PASSED, values=values)
 
 
 def _defaults(names: tuple[str, ...]) -> Iterator[tuple[str, str]]:

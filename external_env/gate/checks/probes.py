@@ -15,7 +15,7 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 
 from external_env.gate.checks import Verdict, expect
-from external_env.gate.results import Result, Status
+from external_env.gate.results import CheckResult, CheckStatus
 from mock_envs import MockEnv, MockPolicy
 
 
@@ -60,7 +60,7 @@ def old_stack_dqn() -> None:
         _build(config).stop()
 
 
-def episode_return_mean() -> Result:
+def episode_return_mean() -> CheckResult:
     config = _on_stack(PPOConfig(), new=True).environment(_NumberedEpisodes)
     algo = _build(config.training(train_batch_size=10, minibatch_size=10, num_epochs=1))
     try:
@@ -71,13 +71,13 @@ def episode_return_mean() -> Result:
         raise Verdict(f"two iterations with the returns 1 to 10 and 11 to 20 gave {mean:g}")
     exact = {10.5: "a window", 15.5: "one iteration"}
     meaning = exact.get(round(mean, 3), "a window, unevenly")
-    return Result(Status.PASSED, values={"averages": meaning})
+    return CheckResult(CheckStatus.PASSED, values={"averages": meaning})
 
 
 def offline_estimators() -> None:
     """Two-step episodes, uniform behaviour, reward = action: P(a=1) = 0.9 is worth 1.8."""
     if not hasattr(AlgorithmConfig(), "offline_evaluation_type"):
-        raise Verdict("this release has no offline policy evaluation", Status.UNSUPPORTED)
+        raise Verdict("this release has no offline policy evaluation", CheckStatus.UNSUPPORTED)
     with tempfile.TemporaryDirectory() as folder, _failing_on_error():
         rows = _uniform_episodes(128)
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), f"{folder}/steps.parquet")

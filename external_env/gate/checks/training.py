@@ -13,7 +13,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 from external_env._loading import NamedServing
 from external_env.gate.checks import Verdict, _targets
-from external_env.gate.results import Result, Status
+from external_env.gate.results import CheckResult, CheckStatus
 from external_env.testing import assert_learns
 
 # Acting at random gives 22. A sound run gets to 50 in under half of these steps, and most seeds
@@ -29,7 +29,7 @@ _OBSERVATIONS = np.random.RandomState(0).normal(scale=3, size=(200, 4)).astype(n
 _cartpole = functools.partial(gym.make, "CartPole-v1")
 
 
-def learns(target: str, algo: str) -> Result:
+def learns(target: str, algo: str) -> CheckResult:
     adapter = "part-off-policy" if algo == "dqn" else "simple"
     steps, misses = [], []
     for seed in _SEEDS:
@@ -51,7 +51,7 @@ def learns(target: str, algo: str) -> Result:
             break
     if len(steps) < _MAJORITY:
         raise Verdict(f"{len(misses)} of {len(_SEEDS)} seeds missed. {misses[0]}")
-    return Result(Status.PASSED, f"a mean return of {_RETURN} after {steps} steps")
+    return CheckResult(CheckStatus.PASSED, f"a mean return of {_RETURN} after {steps} steps")
 
 
 def checkpoint(
@@ -82,14 +82,14 @@ def checkpoint(
         raise Verdict(f"{changed} of {len(_OBSERVATIONS)} greedy actions differ")
 
 
-def speed(target: str) -> Result:
+def speed(target: str) -> CheckResult:
     with _targets.rig(_targets.driving(_cartpole), target, fragment_length=100) as rig:
         rig.runner.sample()
         start = time.perf_counter()
         for _ in range(_TIMED_STEPS // 100):
             rig.runner.sample()
         seconds = time.perf_counter() - start
-    return Result(Status.PASSED, values={"steps_per_s": _TIMED_STEPS / seconds})
+    return CheckResult(CheckStatus.PASSED, values={"steps_per_s": _TIMED_STEPS / seconds})
 
 
 def _greedy_actions(algo: Any) -> list[int]:

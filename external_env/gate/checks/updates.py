@@ -14,21 +14,21 @@ from external_env.gate.checks import Verdict, expect_close
 from external_env.gate.checks._fixed_data import STEPS, fixed_config, with_falling_rate, with_filter
 from external_env.gate.checks._repeatable import Training, in_one_batch, training
 from external_env.gate.checks._targets import built
-from external_env.gate.results import Result, Status
-from external_env.rllib import _internals
+from external_env.gate.results import CheckResult, CheckStatus
+from external_env.rllib import internals
 
 _COLUMNS = ("advantages", "value_targets", "rewards", "new_obs", "terminateds", "action_logp")
 _ITERATIONS = 2
 _MOST_ITERATIONS_TO_SYNC = 300
 
 
-def update(stack: str, algo: str, variant: str) -> Result:
+def update(stack: str, algo: str, variant: str) -> CheckResult:
     config = in_one_batch(fixed_config(stack, algo, variant), STEPS)
     if (algo, variant) in (("ppo", "continuous"), ("dqn", "simple")):
         with_falling_rate(with_filter(config))
     if (algo, variant) == ("appo", "continuous"):
         with_falling_rate(config)
-    return Result(Status.PASSED, values=fingerprint(config))
+    return CheckResult(CheckStatus.PASSED, values=fingerprint(config))
 
 
 def fingerprint(config: Any) -> dict[str, Any]:
@@ -105,12 +105,12 @@ def _filter_of(runner: Any) -> list[float]:
     if hasattr(runner, "policy_map"):
         stats = runner.filters["default_policy"].running_stats
     else:
-        connectors = _internals.learning_filters(_internals.env_to_module(runner).connectors)
-        stats = _internals.filter_of(connectors[0], None).running_stats
+        connectors = internals.learning_filters(internals.env_to_module(runner).connectors)
+        stats = internals.filter_of(connectors[0], None).running_stats
     return [float(stats.n), *stats.mean.tolist(), *stats.std.tolist()]
 
 
-def remote(stack: str, algo_name: str) -> Result:
+def remote(stack: str, algo_name: str) -> CheckResult:
     """What a runner in another process holds after the trainer has synced with it."""
     config = in_one_batch(fixed_config(stack, algo_name, "discrete"), STEPS)
     if algo_name == "impala":
@@ -129,10 +129,12 @@ def remote(stack: str, algo_name: str) -> Result:
         for name in held.keys() & trained.keys():
             expect_close(f"the remote runner's {name}", held[name], trained[name])
         (seen,) = group.foreach_env_runner(_filter_of, local_env_runner=False)
-        return Result(Status.PASSED, values={"weights": run.weights(), "remote filter": seen})
+        return CheckResult(
+            CheckStatus.PASSED, values={"weights": run.weights(), "remote filter": seen}
+        )
 
 
-def _remote_in_time(config: Any) -> Result:
+def _remote_in_time(config: Any) -> CheckResult:
     """IMPALA syncs whenever its learner's thread gets to it, so only the arrival is checked."""
     with built(config.env_runners(num_env_runners=1)) as algo:
 
@@ -146,23 +148,23 @@ def _remote_in_time(config: Any) -> Result:
         for _ in range(_MOST_ITERATIONS_TO_SYNC):
             algo.train()
             if held() != first:
-                return Result(Status.PASSED)
+                return CheckResult(CheckStatus.PASSED)
     raise Verdict(f"the remote runner got no new weights in {_MOST_ITERATIONS_TO_SYNC} iterations")
 
 
-def squashed_actions(stack: str) -> Result:
+def squashed_actions(stack: str) -> CheckResult:
     """SAC's distribution, which has no closed form that every release follows."""
     inputs = np.random.RandomState(0).normal(0, 0.7, (5, 4)).astype(np.float32)
     with training(in_one_batch(fixed_config(stack, "sac", "continuous"), STEPS)) as run:
         distribution = run.distribution(inputs)
         greedy = run.greedy_action(distribution)
     logp = distribution.logp(torch.as_tensor(np.tanh(inputs[:, 2:])))
-    return Result(
-        Status.PASSED, values={"greedy": _numbers(greedy), "logp": _numbers(logp.numpy())}
+    return CheckResult(
+        CheckStatus.PASSED, values={"greedy": _numbers(greedy), "logp": _numbers(logp.numpy())}
     )
 
 
-def priorities(stack: str) -> Result:
+def priorities(stack: str) -> CheckResult:
     """The importance weight of each step in a prioritised replay buffer, by the step's reward."""
     rewards = np.arange(1.0, 5.0)
     if stack == "new":
@@ -194,6 +196,6 @@ def priorities(stack: str) -> Result:
     seen, weights = draw()
     if np.mean(seen == 4) < 2 * np.mean(seen == 1):  # It should be seven times as often.
         raise Verdict("a step with a high priority is not drawn more often")
-    return Result(
-        Status.PASSED, values={"weights": [float(weights[seen == r][0]) for r in rewards]}
+    return CheckResult(
+        CheckStatus.PASSED, values={"weights": [float(weights[seen == r][0]) for r in rewards]}
     )

@@ -11,24 +11,24 @@ import tree
 
 from external_env import _loading
 from external_env._core.batching import BatchRules, BatchSize, Unit
-from external_env._core.layout import join
 from external_env._core.sampler import Sampler
 from external_env._recording.reader import RecordingFiles
+from external_env._spaces.layout import join
 from external_env.env import record, require_external_env, start_loop, state_of
 from external_env.gate.checks import Verdict
 from external_env.gate.checks._repeatable import in_one_batch
 from external_env.gate.checks.updates import fingerprint
-from external_env.gate.results import Result, Status
-from external_env.policy._export import sample_observation
+from external_env.gate.results import CheckResult, CheckStatus
 from external_env.policy._policy import Policy, as_policy, source_of, step
 from external_env.policy._serving import Served
 from external_env.policy._sources import InRllib, Networks
-from external_env.rllib._checkpoints import Checkpoint
-from external_env.testing._scripts import creator
-from external_env.training._config import config_for
-from external_env.training._envs import build_env
-from external_env.training._launch import with_fitting_env
-from external_env.training._settings import SERVER, Settings, gather
+from external_env.rllib.checkpoints.checkpoint import Checkpoint
+from external_env.rllib.checkpoints.export import sample_observation
+from external_env.testing.scripts import creator
+from external_env.training.config import config_for
+from external_env.training.envs import build_env
+from external_env.training.launch import with_fitting_env
+from external_env.training.settings import SERVER, Settings, gather
 
 _STEPS, _ITERATIONS = 64, 4
 _OBSERVATIONS = 64
@@ -55,7 +55,7 @@ def sample(experiment: str, folder: str, cwd: str) -> None:
     Path(f"{folder}.partial").rename(folder)
 
 
-def update(experiment: str, folder: str, cwd: str) -> Result:
+def update(experiment: str, folder: str, cwd: str) -> CheckResult:
     """Trains the team's config on that recording, in batches of 64 steps."""
     os.chdir(cwd)
     settings = dataclasses.replace(_settings(experiment), runners=0, aggregators=0)
@@ -65,12 +65,13 @@ def update(experiment: str, folder: str, cwd: str) -> Result:
     config.environment(
         creator(lambda: _loading.load("serving_adapters:ReplayServing")(folder, epochs=None))
     )
-    return Result(
-        Status.PASSED, values=fingerprint(in_one_batch(config.learners(num_learners=0), _STEPS))
+    return CheckResult(
+        CheckStatus.PASSED,
+        values=fingerprint(in_one_batch(config.learners(num_learners=0), _STEPS)),
     )
 
 
-def policy(checkpoint: str, cwd: str) -> Result:
+def policy(checkpoint: str, cwd: str) -> CheckResult:
     """What the policy makes of fixed observations, in episodes of four steps."""
     os.chdir(cwd)
     _loading.search_current_folder()
@@ -94,7 +95,7 @@ def policy(checkpoint: str, cwd: str) -> Result:
                 number, layouts, join(rows), _first_states(actor)
             )
             values[f"network's outputs{whose}"] = np.nan_to_num(outputs[0]).ravel().tolist()
-    return Result(Status.PASSED, values=values)
+    return CheckResult(CheckStatus.PASSED, values=values)
 
 
 def _first_states(actor: Any) -> list[np.ndarray]:

@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from external_env._core.layout import Batch, ValidationError, join
-from external_env._core.messages import call_error
 from external_env._core.records import Call, Observations, PolicyOutput, Trajectory
-from external_env._core.spaces import Spaces
 from external_env._inference.actor import DIST_INPUTS, Actor, ExportedActor, ExportedPolicy
 from external_env._inference.distributions import NumpyNoise
 from external_env._inference.preprocessing import require_known_categories
+from external_env._messages import call_error
+from external_env._spaces.layout import Batch, ValidationError, join
+from external_env._spaces.spaces import Spaces
 from external_env.errors import CannotExport, PolicyFailed
 from external_env.net._client.pool import ConnectionPool
 from external_env.net._client.remote import RemoteBackend, by_episode, known_logp, too_late
 from external_env.net._client.sender import Outbox
-from external_env.net._client.waiting import Job, deadline, timed_out
+from external_env.net._client.waiting import BackgroundCall, deadline, timed_out
 from external_env.net._wire import codec, first_policy_format
 from external_env.net._wire import protocol as wire
 
@@ -96,7 +96,7 @@ class LocalBackend(RemoteBackend):
         # Steps that were logged before there was a policy. Fetching one would wait for a trainer.
         self._unseen: deque[Call] = deque(maxlen=_MOST_UNSEEN)
         self._acting = threading.Lock()
-        self._fetching: Job | None = None
+        self._fetching: BackgroundCall | None = None
         pool.silence_s = min(pool.silence_s, _SILENCE_S)
 
     def update_policy(self) -> None:
@@ -106,7 +106,9 @@ class LocalBackend(RemoteBackend):
     def _wait_for_policy(self, until: float, *, needs_server: bool) -> bool:
         """Returns whether new weights have come. If they have not, the fetch goes on."""
         with self._lock:
-            job = self._fetching = self._fetching or Job(self._monitor, self._fetch_policy)
+            job = self._fetching = self._fetching or BackgroundCall(
+                self._monitor, self._fetch_policy
+            )
             if not self._monitor.wait_for(lambda: job.is_done, until, needs_server=needs_server):
                 return False
             if self._fetching is job:

@@ -11,7 +11,7 @@ import msgspec
 
 from external_env.errors import BadRequest, ConfigurationError, EnvClosed, ServerUnreachable
 from external_env.net._client.channel import Channel
-from external_env.net._client.waiting import Job, Monitor, deadline, timed_out
+from external_env.net._client.waiting import BackgroundCall, Monitor, deadline, timed_out
 from external_env.net._wire import protocol as wire
 
 # A caller waits so long for a reply on its own thread, which is faster than handing over.
@@ -43,7 +43,7 @@ class ConnectionPool:
         self.silence_s = min(max(third, _SHORTEST_SILENCE_S), _LONGEST_SILENCE_S)
         self._hello = wire.Hello(secrets.token_hex(16), token or "")
         self._welcome: wire.Welcome | None = None
-        self._greeting: Job | None = None
+        self._greeting: BackgroundCall | None = None
         self._num_greeters = 0
         self._channels = [Channel(number) for number in range(wire.MAX_CHANNELS)]
         self._idle: queue.LifoQueue[Channel] = queue.LifoQueue()
@@ -58,7 +58,9 @@ class ConnectionPool:
             try:
                 while self._welcome is None:
                     if self._greeting is None or self._greeting.is_done:
-                        self._greeting = Job(monitor, lambda: self.finish(self.begin(None)))
+                        self._greeting = BackgroundCall(
+                            monitor, lambda: self.finish(self.begin(None))
+                        )
                     job = self._greeting
                     if not monitor.wait_for(lambda: job.is_done, deadline.get()):  # noqa: B023
                         raise timed_out("Connecting")
@@ -68,7 +70,7 @@ class ConnectionPool:
             finally:
                 self._num_greeters -= 1
 
-    def encode(self, call: wire.Call) -> msgspec.Raw:
+    def encode(self, call: wire.CallMessage) -> msgspec.Raw:
         """Raises ``BadRequest`` if the call would not fit a request even by itself."""
         data = msgspec.Raw(_encode(call))
         if (size := len(data) + _ENVELOPE_BYTES) > (limit := self._limit):

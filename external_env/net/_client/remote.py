@@ -15,10 +15,10 @@ import msgspec
 from external_env import errors
 from external_env._core.agents import AgentsTable, table_for
 from external_env._core.arguments import Site
-from external_env._core.layout import join
-from external_env._core.messages import call_error
 from external_env._core.records import Call, Ending, Info, Observations, PolicyOutput
-from external_env._core.spaces import Agent, Layouts, Spaces
+from external_env._messages import call_error
+from external_env._spaces.layout import join
+from external_env._spaces.spaces import Agent, Layouts, Spaces
 from external_env.net._client.pool import ConnectionPool
 from external_env.net._client.sender import Delivery, Outbox, Sender, explained
 from external_env.net._client.waiting import deadline
@@ -251,7 +251,7 @@ class RemoteBackend:
         if until < math.inf and not is_provisional:
             self._require_simple_episodes()
             on_response = self._restart_if_left
-        message: wire.Call = wire.GetActions(ids, encoded, is_provisional)
+        message: wire.CallMessage = wire.GetActions(ids, encoded, is_provisional)
         if is_single := call.name == "get_action":
             message = wire.GetAction(ids[0], encoded[0], is_provisional)
         try:

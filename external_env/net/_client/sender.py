@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from external_env import errors
-from external_env._core.messages import brief
+from external_env._messages import brief
 from external_env.net._client.channel import Channel
 from external_env.net._client.pool import ConnectionPool
 from external_env.net._wire import protocol as wire
@@ -228,7 +228,7 @@ class Sender:
         try:
             if delivery.calls is None:
                 held = (
-                    m if isinstance(m, wire.Call) else m.to_call(o.wire_id)
+                    m if isinstance(m, wire.CallMessage) else m.to_call(o.wire_id)
                     for o, m in delivery.held
                 )
                 delivery.calls = [*map(pool.encode, held), *delivery.requests]

@@ -99,7 +99,7 @@ class Monitor:
             thread.join(max(0.0, until - time.monotonic()))
 
 
-class Job:
+class BackgroundCall:
     """Calls a function in the background. It must be made with the lock held."""
 
     def __init__(self, monitor: Monitor, work: Callable[[], object]) -> None:

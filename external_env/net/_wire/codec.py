@@ -13,9 +13,9 @@ import numpy as np
 from gymnasium import spaces
 
 from external_env._core.arguments import Site
-from external_env._core.layout import Batch, Layout, Leaf, ValidationError, Value
-from external_env._core.messages import brief
-from external_env._core.spaces import ONLY_AGENT, Agent, Spaces
+from external_env._messages import brief
+from external_env._spaces.layout import Batch, Layout, Leaf, ValidationError, Value
+from external_env._spaces.spaces import ONLY_AGENT, Agent, Spaces
 from external_env.errors import ConfigurationError, InvalidInfo
 from external_env.net._wire.protocol import MAX_NESTING
 

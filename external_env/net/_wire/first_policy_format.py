@@ -6,11 +6,11 @@ from typing import Any, Literal
 import msgspec
 from gymnasium import spaces
 
-from external_env._core.layout import Leaf
-from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._inference.actor import ExportedActor, ExportedPolicy, Tensor
 from external_env._inference.networks import Onnx
 from external_env._inference.preprocessing import Flatten, Normalize
+from external_env._spaces.layout import Leaf
+from external_env._spaces.spaces import ONLY_AGENT, Spaces
 from external_env.errors import CannotExport
 
 

@@ -47,18 +47,18 @@ class Limits:
     episodes_per_client: int = 1000
 
 
-class Call(Struct, tag_field="call", omit_defaults=True, forbid_unknown_fields=True):
+class CallMessage(Struct, tag_field="call", omit_defaults=True, forbid_unknown_fields=True):
     """Observations, actions and rewards are left as they come, to be read against the spaces."""
 
 
-class StartEpisode(Call, tag="start_episode"):
+class StartEpisode(CallMessage, tag="start_episode"):
     """Opens an episode. The result is its id."""
 
     episode_id: EpisodeId | None = None
     training_enabled: bool = True
 
 
-class GetAction(Call, tag="get_action"):
+class GetAction(CallMessage, tag="get_action"):
     """The result is the policy's action. A provisional one counts only once it is confirmed."""
 
     episode_id: EpisodeId
@@ -66,7 +66,7 @@ class GetAction(Call, tag="get_action"):
     provisional: bool = False
 
 
-class GetActions(Call, tag="get_actions"):
+class GetActions(CallMessage, tag="get_actions"):
     """One forward pass for several episodes. The result lists their actions, in order."""
 
     episode_ids: list[EpisodeId]
@@ -74,13 +74,13 @@ class GetActions(Call, tag="get_actions"):
     provisional: bool = False
 
 
-class ConfirmAction(Call, tag="confirm_action"):
+class ConfirmAction(CallMessage, tag="confirm_action"):
     """Says that the episode's latest provisional action has arrived, and was taken."""
 
     episode_id: EpisodeId
 
 
-class LogAction(Call, tag="log_action"):
+class LogAction(CallMessage, tag="log_action"):
     """Records an action that the client chose: by itself, or with weights of that version."""
 
     episode_id: EpisodeId
@@ -92,7 +92,7 @@ class LogAction(Call, tag="log_action"):
     distribution: Any = None
 
 
-class LogSteps(Call, tag="log_steps"):
+class LogSteps(CallMessage, tag="log_steps"):
     """Records consecutive steps of one agent that the client chose with weights of that version."""
 
     episode_id: EpisodeId
@@ -105,7 +105,7 @@ class LogSteps(Call, tag="log_steps"):
     distributions: bytes = b""
 
 
-class LogReturns(Call, tag="log_returns"):
+class LogReturns(CallMessage, tag="log_returns"):
     """Adds a reward to the latest action, or to that of an earlier step."""
 
     episode_id: EpisodeId
@@ -116,7 +116,7 @@ class LogReturns(Call, tag="log_returns"):
     truncated_dict: dict[Name, bool] | None = None
 
 
-class EndEpisode(Call, tag="end_episode"):
+class EndEpisode(CallMessage, tag="end_episode"):
     """Ends an episode with its last observation."""
 
     episode_id: EpisodeId
@@ -124,13 +124,13 @@ class EndEpisode(Call, tag="end_episode"):
     truncated: bool = False
 
 
-class AbandonEpisode(Call, tag="abandon_episode"):
+class AbandonEpisode(CallMessage, tag="abandon_episode"):
     """Ends an episode as truncated and without its last action, if it is open."""
 
     episode_id: EpisodeId
 
 
-class GetPolicy(Call, tag="get_policy"):
+class GetPolicy(CallMessage, tag="get_policy"):
     """The result is the policy, for local inference. Format 1 omits a graph with this hash."""
 
     graph_hash: Name = ""

@@ -27,7 +27,7 @@ _CALLS |= {"ndarray": None, "_reconstruct": lambda *_: np.empty(0)}
 _CALLS |= {"scalar": lambda dtype, data: _array(data, dtype)}
 
 
-class _Unpickler(pickle.Unpickler):
+class _ArrayUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] not in ("numpy", "collections") or name not in _CALLS:
             raise pickle.UnpicklingError(f"it calls {module}.{name}, and only arrays are loaded")
@@ -39,7 +39,7 @@ def decompressed(value: Any) -> Any:
     if not isinstance(value, str | bytes):
         return value
     with pa.input_stream(pa.py_buffer(base64.b64decode(value)), compression="lz4") as stream:
-        return _Unpickler(io.BytesIO(stream.read())).load()
+        return _ArrayUnpickler(io.BytesIO(stream.read())).load()
 
 
 def episode_state(packed: bytes) -> Any:

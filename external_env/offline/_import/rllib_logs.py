@@ -12,9 +12,9 @@ import pyarrow.parquet
 import tree
 from gymnasium.spaces import flatdim
 
-from external_env._core.layout import Layout, Leaf
-from external_env._core.messages import describe
 from external_env._inference.action_scale import ActionScale
+from external_env._messages import describe
+from external_env._spaces.layout import Layout, Leaf
 from external_env.errors import ConfigurationError
 from external_env.offline._import.arrays import decompressed, episode_state
 from external_env.offline._import.files import is_parquet

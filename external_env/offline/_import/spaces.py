@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from external_env._core.layout import Layout, Leaf
-from external_env._core.spaces import Spaces
+from external_env._spaces.layout import Layout, Leaf
+from external_env._spaces.spaces import Spaces
 from external_env.errors import ConfigurationError, ExternalEnvWarning
 from external_env.offline._import.options import Options
 from external_env.offline._import.store import MOST_ACTIONS, Store

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from external_env._core.layout import Batch, Layout
-from external_env._core.spaces import ONLY_AGENT, Spaces
 from external_env._inference.action_scale import ActionScale
 from external_env._recording import table
 from external_env._recording.writer import write_whole
+from external_env._spaces.layout import Batch, Layout
+from external_env._spaces.spaces import ONLY_AGENT, Spaces
 from external_env.errors import ConfigurationError
 from external_env.offline._import.files import place
 from external_env.offline._import.options import Options

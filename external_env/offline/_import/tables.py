@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from external_env._core.messages import nearest
+from external_env._messages import nearest
 from external_env.errors import ConfigurationError
 from external_env.offline._import.cells import Cells, key
 from external_env.offline._import.files import is_parquet

@@ -8,8 +8,8 @@ from ray.rllib.evaluation.postprocessing import compute_bootstrap_value
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.numpy import convert_to_numpy
 
-from external_env.rllib._actions import ACTION_LOGGED
-from external_env.rllib._learning.targets import Steps
+from external_env.rllib.algorithms.targets import BatchSteps
+from external_env.rllib.runners.actions import ACTION_LOGGED
 
 _ENDS_FRAGMENT = "ends_fragment"
 
@@ -24,7 +24,7 @@ def mark_fragment(policy: Any, fragment: SampleBatch) -> SampleBatch:
     return fragment
 
 
-def steps_of(batch: SampleBatch, values: Any = None, is_real: Any = None) -> Steps:
+def steps_of(batch: SampleBatch, values: Any = None, is_real: Any = None) -> BatchSteps:
     """Takes the critic's present ``values``, if they may differ from those that the worker saw."""
 
     def column(name: str) -> Any:
@@ -35,7 +35,7 @@ def steps_of(batch: SampleBatch, values: Any = None, is_real: Any = None) -> Ste
     is_last = column(_ENDS_FRAGMENT).astype(bool)
     is_last[-1] = True  # A minibatch may end within a fragment.
     leaves = tree.flatten(column(SampleBatch.OBS))
-    return Steps(
+    return BatchSteps(
         observations=np.hstack([each.reshape(len(values), -1) for each in leaves]),
         rewards=column(SampleBatch.REWARDS),
         values=values,

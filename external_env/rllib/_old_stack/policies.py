@@ -18,10 +18,10 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.threading import with_lock
 from ray.rllib.utils.torch_utils import sequence_mask
 
-from external_env.rllib._learning.objective import Objective, Outputs, appo_reference, ratio_of
-from external_env.rllib._learning.targets import ADVANTAGES
 from external_env.rllib._old_stack.fragments import mark_fragment, steps_of
 from external_env.rllib._old_stack.scaling import ScalingPolicy, shallow_copy
+from external_env.rllib.algorithms.objective import Objective, Outputs, appo_reference, ratio_of
+from external_env.rllib.algorithms.targets import ADVANTAGES
 
 _FIRST_BIAS = 0.1
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from external_env.rllib._formats import has_stock_models
-from external_env.rllib._learning.scales import ObservationScale, RewardScale, ValueScale
+from external_env.rllib.algorithms.scales import ObservationScale, RewardScale, ValueScale
+from external_env.rllib.runners.formats import has_stock_models
 
 _TARGET_WEIGHTS = "external_env_target_weights"
 

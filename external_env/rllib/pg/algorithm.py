@@ -6,9 +6,9 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from external_env.errors import ConfigurationError
-from external_env.rllib._learning.configs import ActorCriticConfig
-from external_env.rllib._learning.on_policy import NeedsOwnActions, train_policies
-from external_env.rllib._learning.training_step import sample_episodes, sync_weights, update
+from external_env.rllib.algorithms.configs import ActorCriticConfig
+from external_env.rllib.algorithms.on_policy import NeedsOwnActions, train_policies
+from external_env.rllib.algorithms.training_step import sample_episodes, sync_weights, update
 from external_env.rllib.pg.learner import PGCatalog, PGTorchLearner, PGTorchRLModule
 
 

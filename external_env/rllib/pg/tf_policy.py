@@ -8,14 +8,14 @@ from ray.rllib.policy.eager_tf_policy_v2 import EagerTFPolicyV2
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.policy.tf_mixins import ValueNetworkMixin
 
-from external_env.rllib._learning.objective import OWN_SHARE, Objective
-from external_env.rllib._learning.targets import (
+from external_env.rllib._old_stack.fragments import mark_fragment, steps_of
+from external_env.rllib.algorithms.objective import OWN_SHARE, Objective
+from external_env.rllib.algorithms.targets import (
     ADVANTAGES,
     TRAINS_CRITIC,
     TRAINS_POLICY,
     VALUE_TARGETS,
 )
-from external_env.rllib._old_stack.fragments import mark_fragment, steps_of
 
 
 class PGTF2Policy(ValueNetworkMixin, EagerTFPolicyV2):

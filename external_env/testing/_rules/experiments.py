@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import tree
 
-from external_env._core.layout import Value
-from external_env._core.spaces import Agent, Layouts
+from external_env._spaces.layout import Value
+from external_env._spaces.spaces import Agent, Layouts
 from external_env.testing._call_log import Entry
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import Driver, Place, RandomActions
+from external_env.testing._driver import Place, RandomChooser, RunControl
 from external_env.testing._replay import (
     Difference,
     Key,
@@ -80,12 +80,12 @@ def _repeats(replays: Replays) -> Result | None:
 def _seeds(replays: Replays) -> Iterator[Result]:
     """Gives every episode the same actions, so that only the simulator's randomness is left."""
 
-    def is_enough(driver: Driver) -> bool:
+    def is_enough(driver: RunControl) -> bool:
         is_open = driver.num_started - driver.num_ended
         return driver.num_steps >= 2000 or driver.num_ended >= 6 + 3 * is_open
 
-    is_random = isinstance(replays.choose, RandomActions)
-    choose = RandomActions(is_alike=True) if is_random else replays.choose
+    is_random = isinstance(replays.choose, RandomChooser)
+    choose = RandomChooser(is_alike=True) if is_random else replays.choose
     runs = [replays.run(choose, is_enough, seed) for seed in (0, 1)]
     ours, theirs = ([_contents(each) for each in _whole(run)] for run in runs)
     if min(len(ours), len(theirs)) < 3:
@@ -214,7 +214,7 @@ def _differences_after(
     """Replaces one action by a distant one. Returns ``None`` if there is no other to take."""
     step = replays.trajectories[place[:2]].steps[place.t]
     layouts = replays.spaces.layouts[replays.spaces.key(place.agent)]
-    candidates = [RandomActions(seed)(place, layouts, step.observation) for seed in range(1, 9)]
+    candidates = [RandomChooser(seed)(place, layouts, step.observation) for seed in range(1, 9)]
 
     def distance(action: Value) -> float:
         pairs = zip(layouts.action.batch(action), layouts.action.batch(step.action), strict=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from external_env._inference.random_actions import is_mask
+from external_env._spaces.sampling import is_mask
 from external_env.testing._report import Result, passed, suspect
 from external_env.testing._steps import MOST_COLUMNS, Steps, share
 

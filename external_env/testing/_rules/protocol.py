@@ -13,11 +13,11 @@ import tree
 
 import external_env
 from external_env import errors
-from external_env._core.layout import ValidationError
-from external_env._core.messages import brief, describe
-from external_env._core.spaces import Spaces
-from external_env._core.validation import Validator
 from external_env._inference.action_scale import ActionScale
+from external_env._messages import brief, describe
+from external_env._spaces.layout import ValidationError
+from external_env._spaces.spaces import Spaces
+from external_env._spaces.validation import Validator
 from external_env.testing._call_log import Entry, show
 from external_env.testing._check_run import FRAGMENT_LENGTH, CheckRun
 from external_env.testing._report import Result, failed, passed

@@ -1,0 +1,1 @@
+"""Plays policies on a simulator. ``external_env.offline`` exports its public names."""

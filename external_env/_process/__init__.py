@@ -1,0 +1,1 @@
+"""Settings of the whole process, and how they are put back."""

@@ -1,1 +1,0 @@
-"""What our algorithms do differently from RLlib's, written once for both API stacks."""

@@ -1,0 +1,1 @@
+"""What our algorithms share, and the loop that runs one."""

@@ -1,0 +1,130 @@
+"""What DQN, SAC and CQL share: a seeded replay buffer on either API stack, and its use."""
+
+from typing import Any
+
+import numpy as np
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.dqn.dqn import calculate_rr_weights
+from ray.rllib.utils.from_config import from_config
+from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, ReplayBuffer
+
+from external_env.rllib import internals
+from external_env.rllib.algorithms.configs import ScalingConfig
+from external_env.rllib.algorithms.training_step import (
+    count_steps,
+    sample_batches,
+    sample_episodes,
+    sync_weights,
+    update,
+)
+from external_env.rllib.algorithms.transitions import TransitionBuffer
+from external_env.rllib.runners.formats import Networks
+
+_DEFAULT_BUFFER = "PrioritizedEpisodeReplayBuffer"
+_AUTO_STEPS = 3
+
+
+class ReplayConfig(ScalingConfig):
+    """Fits the default buffer to the stack and the agents. ``alpha=0`` means no priorities.
+
+    ``training(...)`` also takes ``scaled_reward_size``, the root mean square that ``scale_rewards``
+    gives the rewards, and ``n_step="auto"``.
+    """
+
+    own_settings = (*ScalingConfig.own_settings, "scaled_reward_size")
+    replay_buffer_config: dict[str, Any]
+    n_step: Any
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class)
+        self.scaled_reward_size = 1.0
+
+    @property
+    def _model_config_auto_includes(self) -> dict[str, Any]:
+        return super()._model_config_auto_includes | {"scaled_reward_size": self.scaled_reward_size}
+
+    def validate(self) -> None:
+        if self.get("num_atoms", 1) > 1:
+            self.scale_rewards = False  # v_min and v_max give the scale, in the user's units.
+        if self.n_step == "auto":  # RLlib's buffers would add up the rewards of random actions too.
+            self.n_step = _AUTO_STEPS if self.replays_arrays() else 1
+        if self.replay_buffer_config["type"] == _DEFAULT_BUFFER and not self.replays_arrays():
+            self.replay_buffer_config = self._fitted(dict(self.replay_buffer_config))
+        super().validate()
+
+    def replays_arrays(self) -> bool:
+        """Whether the learner needs nothing of a step but what a ``TransitionBuffer`` keeps."""
+        buffer = self.replay_buffer_config
+        return bool(
+            self.enable_rl_module_and_learner
+            and (buffer["type"], buffer.get("alpha")) == (_DEFAULT_BUFFER, 0)
+            and internals.learner_connector_factory(self) is None
+            and not Networks(self, "new").may_be_recurrent
+        )
+
+    def _fitted(self, buffer: dict[str, Any]) -> dict[str, Any]:
+        is_uniform = buffer.get("prioritized_replay_alpha", buffer.get("alpha")) == 0
+        if is_uniform:
+            buffer = {
+                name: value for name, value in buffer.items() if name not in ("alpha", "beta")
+            }
+        kind = "" if is_uniform else "Prioritized"
+        if self.enable_rl_module_and_learner:
+            return buffer | {
+                "type": f"{'MultiAgent' * self.is_multi_agent}{kind}EpisodeReplayBuffer"
+            }
+        for name in buffer.keys() & {"alpha", "beta"}:
+            buffer.setdefault(f"prioritized_replay_{name}", buffer.pop(name))
+        return buffer | {"type": f"MultiAgent{kind}ReplayBuffer"}
+
+
+class Replaying(Algorithm):
+    """Learns only once the buffer has filled. A resumed run has to fill it again."""
+
+    _stored_steps = 0
+
+    def training_step(self) -> Any:
+        config = self.config
+        if self._stored_steps < config.num_steps_sampled_before_learning_starts:
+            self._store()
+            return None if config.enable_rl_module_and_learner else {}
+        if not isinstance(self.local_replay_buffer, TransitionBuffer):
+            return self.train_with_rllibs_buffer()
+        samples, updates = calculate_rr_weights(config)
+        for _ in range(samples):
+            self._store()
+        if self._stored_steps:
+            for _ in range(updates):
+                update(self, batch=self.local_replay_buffer.sample(config, self.would_take))
+            sync_weights(self)
+        return None
+
+    def would_take(self, module_id: str, observations: Any, actions: np.ndarray) -> Any:
+        """Returns for each action whether a return of several steps may go on through it."""
+        return True
+
+    def train_with_rllibs_buffer(self) -> Any:
+        return super().training_step()
+
+    def _store(self) -> None:
+        if self.config.enable_rl_module_and_learner:
+            self.local_replay_buffer.add(parts := sample_episodes(self))
+        else:
+            parts = sample_batches(self)
+            for batch in parts:
+                self.local_replay_buffer.add(batch)
+        self._stored_steps += count_steps(self.config, parts)
+
+    def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
+        settings = config["replay_buffer_config"]
+        if config.replays_arrays():
+            return TransitionBuffer(settings["capacity"], config["seed"])
+        if isinstance(settings["type"], str):
+            buffer = super()._create_local_replay_buffer_if_necessary(config)
+        else:
+            # Validation has made a class of the name, and RLlib would search it for a substring.
+            buffer = from_config(ReplayBuffer, settings)
+        # The new stack's buffers draw from a generator of their own, which RLlib never seeds.
+        if isinstance(buffer, EpisodeReplayBuffer):
+            buffer.rng = np.random.default_rng(config["seed"])
+        return buffer

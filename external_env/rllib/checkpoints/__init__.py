@@ -1,0 +1,1 @@
+"""Reads RLlib's checkpoints, and makes policies and exported files of them."""

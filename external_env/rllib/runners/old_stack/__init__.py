@@ -1,0 +1,1 @@
+"""The inside of the runner for RLlib's old API stack."""

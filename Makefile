@@ -65,6 +65,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/structure.py
 
 # What passes on the tested Ray must pass on the oldest that we support. The gate's own checks do
 # not replay the steps of many agents, so one of our tests goes along.

@@ -3,9 +3,9 @@
 Importing this package loads neither Ray nor torch. The runners are in ``external_env.rllib``.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from external_env._importing import lazy_names
 from external_env.errors import (
     ActionTimeout,
     BadRequest,
@@ -35,6 +35,7 @@ from external_env.errors import (
 )
 
 if TYPE_CHECKING:
+    from external_env._spaces.sampling import RandomActions
     from external_env.env import ExternalEnv
     from external_env.multi_agent import ExternalMultiAgentEnv
     from external_env.net.async_client import AsyncPolicyClient
@@ -67,6 +68,7 @@ __all__ = [
     "PolicyClient",
     "PolicyFailed",
     "PolicyServer",
+    "RandomActions",
     "RecordingFailed",
     "ServerUnreachable",
     "ServingFailed",
@@ -79,18 +81,16 @@ __all__ = [
 ]
 
 
-_HOMES = {
-    "ExternalEnv": "env",
-    "ExternalMultiAgentEnv": "multi_agent",
-    "AsyncPolicyClient": "net.async_client",
-    "PolicyClient": "net.client",
-    "PolicyServer": "net.server",
-    "Policy": "policy",
-}
-
-
-def __getattr__(name: str) -> Any:
-    # On first use: pytest imports this package for our plugin, in everybody's test runs.
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# On first use: pytest imports this package for our plugin, in everybody's test runs.
+__getattr__ = lazy_names(
+    __name__,
+    {
+        ".env": "ExternalEnv",
+        ".multi_agent": "ExternalMultiAgentEnv",
+        ".net.async_client": "AsyncPolicyClient",
+        ".net.client": "PolicyClient",
+        ".net.server": "PolicyServer",
+        ".policy": "Policy",
+        "._spaces.sampling": "RandomActions",
+    },
+)

@@ -1,55 +1,28 @@
-"""Finds a serving env by name, ours or a user's, and builds it."""
+"""Builds an env, by one rule for the commands, the test kit and RLlib's runners."""
 
 import copy
-import importlib
 import inspect
-import json
-import os
 import ssl
-import sys
 from collections.abc import Callable, Mapping
-from functools import reduce
-from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import msgspec
 
+from external_env._importing import load, search_current_folder
 from external_env._messages import nearest
 from external_env._spaces import json_format
-from external_env.env import is_initialised, record
+from external_env.env import is_initialised, record, state_of
 from external_env.errors import ConfigurationError
 from external_env.multi_agent import ExternalMultiAgentEnv
 
-ENTRY_POINT_GROUP = "external_env.serving"
+LAUNCH = "launch"
+"""The key of ``NamedServing``'s env config that says where Ray's store has its ``Launch``."""
+HOLDS_OUT = "holds_out"
+"""The key that says whether some episodes of a recording are kept from training."""
 
 _CONFIG_NAMES = {"config", "env_config", "cfg", "conf", "env_cfg", "context", "env_context", "ctx"}
-
-
-def load(name: str) -> Callable[..., Any]:
-    """Resolves an entry point's name or ``module:attribute``, looking in the current folder too."""
-    installed = entry_points(group=ENTRY_POINT_GROUP)
-    target = installed[name].value if name in installed.names else name
-    module_name, _, attribute = target.partition(":")
-    if not (module_name and attribute):
-        raise ConfigurationError(
-            f"{name!r} is neither module:attribute nor one of {', '.join(sorted(installed.names))}."
-        )
-    search_current_folder()
-    try:
-        found: Any = reduce(getattr, attribute.split("."), importlib.import_module(module_name))
-    except Exception as error:
-        raise ConfigurationError(
-            f"Cannot load {name!r}: {type(error).__name__}: {error}"
-        ) from error
-    if not callable(found):
-        raise ConfigurationError(f"{name!r} is neither a class nor a function.")
-    return found
-
-
-def search_current_folder() -> None:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+_SEEDS_APART = 1009
 
 
 def make_gym(env_id: Any, env_config: Mapping[str, Any] | None = None) -> gym.Env[Any, Any]:
@@ -58,122 +31,97 @@ def make_gym(env_id: Any, env_config: Mapping[str, Any] | None = None) -> gym.En
     return gym.make(env_id, **(env_config or {}))
 
 
-def parse_env_config(text: str) -> dict[str, Any]:
-    example = "such as '{\"rooms\": 4}'"
-    try:
-        config = json.loads(text)
-    except ValueError as error:
-        raise ConfigurationError(f"--env-config must be JSON, {example}: {error}") from error
-    if not isinstance(config, dict):
-        raise ConfigurationError(f"--env-config must be a JSON object, {example}.")
-    return config
-
-
-def wraps_an_env(factory: Callable[..., Any]) -> bool:
-    """Whether it is an adapter, rather than a serving env with a simulator of its own."""
-    return _first_required(factory) not in {None, *_CONFIG_NAMES}
-
-
-def is_multi_agent(factory: Callable[..., Any]) -> bool:
-    """Tells from the factory's class or its return annotation, without calling it."""
-    made = (
-        factory
-        if isinstance(factory, type)
-        else getattr(factory, "__annotations__", {}).get("return")
-    )
-    return isinstance(made, type) and issubclass(made, ExternalMultiAgentEnv)
-
-
-def build(
+def build_env(
     factory: Callable[..., Any],
-    make_env: Callable[[], gym.Env[Any, Any]],
     seed: int | None,
     env_config: Mapping[str, Any] | None = None,
+    make_env: Callable[[], gym.Env[Any, Any]] | None = None,
 ) -> Any:
-    """Calls the factory with what its signature asks for.
+    """Calls a factory with what its signature asks for.
 
-    A first required parameter gets ``make_env`` if it is called ``env_creator``, an empty dict if
-    it is named like RLlib's env config, and otherwise an env. A parameter ``seed`` gets the seed.
-    """
-    if wraps_an_env(factory):
-        return build_adapter(factory, make_env, seed)
-    return build_alone(factory, seed, env_config)
-
-
-def build_adapter(
-    factory: Callable[..., Any], make_env: Callable[[], gym.Env[Any, Any]], seed: int | None
-) -> Any:
-    env = make_env if _first_required(factory) == "env_creator" else make_env()
-    return factory(env, **_seed_keyword(factory, seed))
-
-
-def build_alone(
-    factory: Callable[..., Any], seed: int | None, env_config: Mapping[str, Any] | None = None
-) -> Any:
-    """Builds an env that has a simulator of its own.
-
-    The env config goes to a parameter that is named like one. Without such a parameter, its keys
-    are passed as keyword arguments.
+    A parameter ``seed`` gets the seed. An adapter gets an env from ``make_env``, or that function
+    itself if its parameter is called ``env_creator``. Any other factory gets the env config: whole
+    if it has a parameter for that, and otherwise key by key.
     """
     parameters = inspect.signature(factory).parameters
-    keywords: dict[str, Any] = _seed_keyword(factory, seed)
-    name = next((name for name in parameters if name in _CONFIG_NAMES), None)
-    config = {} if env_config is None else copy.copy(env_config)
-    if name is None:
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        for key in () if takes_any else config.keys() - parameters.keys():
-            raise ConfigurationError(
-                f"The env config has the key {key!r}, but {getattr(factory, '__name__', factory)} "
-                f"has no such parameter, and none called config.{nearest(key, parameters)}"
-            )
-        return factory(**{**config, **keywords})
-    if parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY:
+    config: Any = {} if env_config is None else copy.copy(env_config)
+    keywords: dict[str, Any] = {}
+    if "seed" in parameters and (seed is not None or _is_required(parameters["seed"])):
+        keywords["seed"] = config.get("seed") if seed is None else seed
+    if make_env is not None and (wrapped := wrapped_parameter(factory, config)):
+        return factory(make_env if wrapped == "env_creator" else make_env(), **keywords)
+    if (whole := _config_parameter(parameters, config)) is not None:
+        if whole.kind is whole.POSITIONAL_OR_KEYWORD or whole.kind is whole.KEYWORD_ONLY:
+            return factory(**{whole.name: config}, **keywords)
         return factory(config, **keywords)
-    if config or parameters[name].default is inspect.Parameter.empty:
-        keywords[name] = config
-    return factory(**keywords)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    for key in () if takes_any else config.keys() - parameters.keys():
+        raise ConfigurationError(
+            f"The env config has the key {key!r}, but {getattr(factory, '__name__', factory)} "
+            f"has no such parameter, and none called config.{nearest(key, parameters)}"
+        )
+    return factory(**{**config, **keywords})
 
 
-def build_for_runner(factory: Callable[..., Any], context: Any, seed: int | None) -> Any:
-    """Builds an env from RLlib's env config, as ``build_alone`` does wherever the names allow.
-
-    A first parameter of any other name gets the config by position, as is usual in RLlib.
-    """
+def wrapped_parameter(
+    factory: Callable[..., Any], env_config: Mapping[str, Any] | None = None
+) -> str | None:
+    """Returns the parameter for which an adapter needs an env. Any other factory has none."""
     parameters = inspect.signature(factory).parameters
-    first = next(iter(parameters.values()), None)
-    named = next((name for name in parameters if name in _CONFIG_NAMES), None)
-    keywords = {} if seed is None else _seed_keyword(factory, seed)
-    if first is None or named or first.name == "seed" or first.kind > first.VAR_POSITIONAL:
-        is_positional = first is not None and first.name == named
-    else:
-        is_for_keywords = bool(context) and context.keys() <= parameters.keys()
-        is_positional = first.default in (first.empty, None, {}) and not is_for_keywords
-    if is_positional:
-        return factory(context, **keywords)
-    if named:
-        return factory(**{named: context}, **keywords)
-    return build_alone(factory, context.get("seed") if seed is None else seed, context)
+    name = next((n for n, p in parameters.items() if _is_required(p) and n != "seed"), None)
+    is_configured = name in _CONFIG_NAMES or _has_keys_for(parameters, env_config or {})
+    return None if is_configured and name not in ("env", "env_creator") else name
 
 
 def takes_seed(factory: Callable[..., Any]) -> bool:
     return "seed" in inspect.signature(factory).parameters
 
 
-def _seed_keyword(factory: Callable[..., Any], seed: int | None) -> dict[str, Any]:
-    return {"seed": seed} if takes_seed(factory) else {}
+def is_multi_agent(factory: Callable[..., Any]) -> bool:
+    """Tells from the factory's class or its return annotation, without calling it."""
+    annotated = getattr(factory, "__annotations__", {}).get("return")
+    made = factory if isinstance(factory, type) else annotated
+    return isinstance(made, type) and issubclass(made, ExternalMultiAgentEnv)
 
 
-def _first_required(factory: Callable[..., Any]) -> str | None:
-    for parameter in inspect.signature(factory).parameters.values():
-        is_positional = parameter.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
-        if is_positional and parameter.default is parameter.empty and parameter.name != "seed":
-            return parameter.name
-    return None
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return (
+        parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and parameter.default is parameter.empty
+    )
 
 
-_SEEDS_APART = 1009
-LAUNCH_VARIABLE = "EXTERNAL_ENV_LAUNCH"
-"""JSON with what a command gives its envs, but not its checkpoints: ``record``, ``server``."""
+def _has_keys_for(parameters: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
+    """Whether a key names the first parameter, rightly or misspelt."""
+    first = next((name for name in parameters if name != "seed"), "")
+    return bool(nearest(first, config, least_likeness=0.8))
+
+
+def _config_parameter(
+    parameters: Mapping[str, inspect.Parameter], config: Mapping[str, Any]
+) -> inspect.Parameter | None:
+    """Returns the parameter that gets the whole env config. In RLlib's way, it is the first."""
+    is_given = bool(config) or hasattr(config, "worker_index")  # RLlib's has that, even if empty.
+    found = next((each for name, each in parameters.items() if name in _CONFIG_NAMES), None)
+    if found is None:
+        found = next(iter(parameters.values()), None)
+        if found is None or found.name == "seed" or found.kind > found.VAR_POSITIONAL:
+            return None
+        is_by_key = _has_keys_for(parameters, config) or 0 < len(config) == len(
+            config.keys() & parameters.keys()
+        )
+        if is_by_key or found.default not in (found.empty, None, {}):
+            return None
+    is_needed = found.default is found.empty and found.kind is not found.VAR_POSITIONAL
+    return found if is_given or is_needed else None
+
+
+class Launch(msgspec.Struct):
+    """What one start of a run gives its envs. Checkpoints must not hold it, as it has the token."""
+
+    record: str | None = None
+    server: dict[str, Any] | None = None
+    steps_so_far: int = 0
+    policy_name: str | None = None
 
 
 class NamedServing:
@@ -184,31 +132,44 @@ class NamedServing:
     """
 
     def __new__(cls, env_config: Mapping[str, Any]) -> Any:
-        launch = json.loads(os.environ.get(LAUNCH_VARIABLE, "{}"))
+        from external_env._ray import store  # The light client has this module, but not that.
+
+        stored = LAUNCH in env_config and store.get(env_config[LAUNCH])
+        launch = msgspec.json.decode(stored, type=Launch) if stored else Launch()
         if env_config.get("spaces") is not None:
-            env = build_server(env_config["spaces"], launch.get("server", {"port": 0}))
+            env = build_server(env_config["spaces"], launch.server or {"port": 0})
         elif env_config.get("recording") is not None:
-            env = load("serving_adapters:ReplayServing")(env_config["recording"], epochs=None)
+            from external_env._recording.reader import is_held_out
+
+            leave_out = is_held_out if env_config.get(HOLDS_OUT) else None
+            replay = load("serving_adapters:ReplayServing")
+            env = replay(env_config["recording"], epochs=None, leave_out=leave_out)
         else:
             worker_index = getattr(env_config, "worker_index", None) or 0
-            own = env_config.get("env_config")
             # A resumed run must not replay the scenarios that it began with.
-            offset = _SEEDS_APART * launch.get("steps_so_far", 0)
-            seed = (env_config["seed"] + worker_index + offset) % 2**32
-            env = build(
-                load(env_config["serving"]), lambda: make_gym(env_config["env"], own), seed, own
-            )
-        if launch.get("record") and is_initialised(env):
-            record(env, launch["record"])
+            seed = env_config["seed"] + worker_index + _SEEDS_APART * launch.steps_so_far
+            names = env_config["serving"], env_config["env"]
+            env = build_named(*names, seed % 2**32, env_config.get("env_config"))
+        if is_initialised(env):
+            state_of(env).collector.recording.policy_name = launch.policy_name
+            if launch.record:
+                record(env, launch.record)
         return env
 
 
+def build_named(
+    serving: str, env: str | None, seed: int, env_config: Mapping[str, Any] | None
+) -> Any:
+    """Builds a serving env by its name. An adapter gets the gymnasium env with this id."""
+    make_env = None if env is None else lambda: make_gym(env, env_config)
+    return build_env(load(serving), seed, env_config, make_env)
+
+
 def build_server(spaces: Any, options: Mapping[str, Any]) -> Any:
-    """Builds a server from options in JSON, where ``tls`` names a certificate and its key."""
+    """Builds a server from options in JSON, where ``tls`` may name a certificate and its key."""
     from external_env.net.server import PolicyServer
 
-    tls = None
-    if options.get("tls"):
+    if tls := options.get("tls"):
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         try:
             tls.load_cert_chain(*options["tls"])

@@ -1,6 +1,7 @@
 """The parts that error messages and warnings are made of."""
 
 import difflib
+import math
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
@@ -15,6 +16,17 @@ def brief(value: object) -> str:
     if not isinstance(value, str):
         text = " ".join(text.split())
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def number(value: float, precision: float = 0.0) -> str:
+    """Writes four significant digits without an exponent, and more to show the ``precision``."""
+    if not (value and math.isfinite(value)):
+        return f"{value:g}"
+    decimals = 3 - math.floor(math.log10(abs(value)))
+    if 0 < precision < math.inf:
+        decimals = min(max(decimals, 1 - math.floor(math.log10(precision))), decimals + 6)
+    text = f"{value:,.{min(max(decimals, 0), 20)}f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 def describe(error: BaseException) -> str:
@@ -42,8 +54,8 @@ def unchanged(problem: object, remedy: str) -> str:
     return f"{problem}. The episode is unchanged; {remedy}."
 
 
-def nearest(word: object, known: Iterable[object]) -> str:
+def nearest(word: object, known: Iterable[object], least_likeness: float = 0.6) -> str:
     """Returns a sentence that suggests the known name most like a misspelt one, or nothing."""
     names = {str(name).lower(): name for name in known}
-    matches = difflib.get_close_matches(str(word).lower(), names, 1)
+    matches = difflib.get_close_matches(str(word).lower(), names, 1, least_likeness)
     return f" Did you mean {names[matches[0]]!r}?" if matches else ""

@@ -1,11 +1,11 @@
 """The calls that an outside system makes."""
 
+import logging
 import numbers
 import os
 import threading
 import warnings
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NoReturn, SupportsFloat, TypeVar
 
 from gymnasium import Space
@@ -14,16 +14,24 @@ from external_env._core.agents import table_for
 from external_env._core.batching import BatchRules, BatchSize, Unit
 from external_env._core.calls import callers_stack_level, validator_for
 from external_env._core.collector import Collector
-from external_env._core.policy import Policy
+from external_env._core.policy import BasePolicy
+from external_env._core.records import EpisodePart
 from external_env._core.sampler import Sampler
 from external_env._core.state import EnvState
 from external_env._messages import brief
 from external_env._spaces.spaces import Spaces
-from external_env.errors import ConfigurationError, ExternalEnvWarning, PolicyFailed
+from external_env.errors import (
+    ConfigurationError,
+    ExternalEnvWarning,
+    PolicyFailed,
+    ServingFinished,
+)
 
 _Id = TypeVar("_Id", bound=Hashable)
 
 _CLOSE_TIMEOUT_S = 5.0
+
+_log = logging.getLogger(__name__)
 
 
 class ExternalEnv:
@@ -298,13 +306,37 @@ def start_loop(env: ExternalEnv) -> None:
     state_of(env).start(env.run if has_loop else None, type(env).__name__)
 
 
-def serve_with(env: ExternalEnv, policy: Policy) -> NoReturn:
-    """Starts the env's loop, and answers it without RLlib until it raises ``ServingFinished``."""
-    sampler = Sampler(state_of(env).collector, policy, BatchRules(keeps=()))
+def drive(
+    env: ExternalEnv, policy: BasePolicy, until: Callable[[EpisodePart], bool] | None = None
+) -> bool:
+    """Starts the env's loop and answers its calls, without a trainer. It leaves the env open.
+
+    Args:
+        until: Gets the steps as they become final, and returns True to stop. Without it, no step
+            is kept, and an error of the policy's goes only to the log and to the call that met it.
+
+    Returns:
+        True if ``until`` has stopped it, and False if the loop has ended or the env was closed.
+
+    Raises:
+        ServingFailed: ``run()`` raised.
+        PolicyFailed: The policy raised.
+    """
+    rules = BatchRules(keeps=() if until is None else (True, False))
+    sampler = Sampler(state_of(env).collector, policy, rules)
     start_loop(env)
     while True:
-        with suppress(PolicyFailed):  # Its caller has the error too.
-            sampler.gather(BatchSize(1, Unit.STEPS))
+        try:
+            parts = sampler.sample(BatchSize(1, Unit.STEPS))
+        except ServingFinished:
+            return False
+        except PolicyFailed as error:
+            if until is not None:
+                raise
+            _log.error("%s", error)
+        else:
+            if until is not None and any(map(until, parts)):
+                return True
 
 
 def close_for_runner(env: ExternalEnv) -> None:

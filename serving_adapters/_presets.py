@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from serving_adapters._random_actions import RandomActions
+from external_env import RandomActions
 from serving_adapters.off_policy import SimpleOffPolicyServing
 from serving_adapters.part_off_policy import PartOffPolicyServing
 
@@ -17,5 +17,5 @@ def part_off_policy(env: gym.Env[Any, Any], seed: int | None = None) -> PartOffP
 
 def off_policy(env: gym.Env[Any, Any], seed: int | None = None) -> SimpleOffPolicyServing:
     """Every action is random."""
-    actions = RandomActions(env.action_space, np.random.SeedSequence(seed))
-    return SimpleOffPolicyServing(env, lambda _: actions.sample(), seed=seed)
+    actions = RandomActions(env.action_space, np.random.SeedSequence(seed).spawn(1)[0])
+    return SimpleOffPolicyServing(env, actions.sample, seed=seed)

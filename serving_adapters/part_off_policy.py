@@ -5,8 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from external_env import ConfigurationError, ExternalEnv
-from serving_adapters._random_actions import RandomActions
+from external_env import ConfigurationError, ExternalEnv, RandomActions
 
 
 class PartOffPolicyServing(ExternalEnv):
@@ -36,8 +35,9 @@ class PartOffPolicyServing(ExternalEnv):
         episode = self.start_episode()
         while True:
             if self._coin.random() < self._off_pol_frac:
-                action = self._random.sample()
-                self.log_action(episode, observation, action, action_logp=self._random.logp(action))
+                action = self._random.sample(observation)
+                logp = self._random.logp(action, observation)
+                self.log_action(episode, observation, action, action_logp=logp)
             else:
                 action = self.get_action(episode, observation)
             observation, reward, terminated, truncated, info = self.env.step(action)

@@ -43,6 +43,7 @@ class EpisodeTable:
         self.spaces, self.timeout_s, self.reward_window = spaces, timeout_s, reward_window
         self.clock = clock
         self.open: dict[Hashable, EpisodeState] = {}
+        self.on_start: Callable[[EpisodeState], object] | None = None
         self._max_concurrent = max_concurrent
         self._serials = itertools.count()
         # When each episode without a blocked call was last used, oldest first.
@@ -61,6 +62,8 @@ class EpisodeTable:
             raise call_error(errors.TooManyEpisodes, "start_episode", episode_id, text)
         episode = self._new_episode(episode_id, training_enabled, next(self._serials), self.clock())
         self.open[episode_id] = episode
+        if self.on_start is not None:
+            self.on_start(episode)
         self._touch(episode)
         return episode
 

@@ -8,7 +8,7 @@ from external_env._core.records import EpisodeState, Event, Observations, Policy
 from external_env._spaces.layout import Batch
 
 
-class Policy(abc.ABC):
+class BasePolicy(abc.ABC):
     """Chooses actions. Only one thread uses it at a time, and never under the collector's lock.
 
     A stateless policy may run on any thread. A stateful one runs on the sampling thread, gets an
@@ -34,7 +34,7 @@ class Policy(abc.ABC):
         """Drops all that it holds of an episode, of which it will hear no more."""
 
 
-class FunctionPolicy(Policy):
+class FunctionPolicy(BasePolicy):
     """Gets its actions from a function, and knows no probabilities."""
 
     def __init__(self, choose: Callable[[Observations], Batch]) -> None:

@@ -254,6 +254,8 @@ class RecordingStatus:
 
     is_optional: bool = False
     """Whether calls are accepted while steps cannot be written."""
+    policy_name: str | None = None
+    """What the recording calls the policy that acts."""
     problem: str | None = None
     steps_written: int = 0
     steps_dropped: int = 0

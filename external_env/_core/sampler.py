@@ -7,7 +7,7 @@ from typing import cast
 
 from external_env._core.batching import BatchRules, BatchSize
 from external_env._core.collector import Collector
-from external_env._core.policy import Policy
+from external_env._core.policy import BasePolicy
 from external_env._core.records import Call, EpisodePart, EpisodeState, Event, Observations
 from external_env._core.work import Notice, Work
 from external_env._messages import brief, describe
@@ -24,11 +24,18 @@ class Sampler:
     """One thread at a time may call ``sample`` or ``gather``. Callers' threads may serve too.
 
     Args:
-        lookback: How many earlier steps precede each fragment of a stateless policy.
+        lookback: How many earlier steps precede each fragment.
+        with_rows: Whether fragments hold observations and actions, which a policy may have kept.
     """
 
     def __init__(
-        self, collector: Collector, policy: Policy, rules: BatchRules, lookback: int = 0
+        self,
+        collector: Collector,
+        policy: BasePolicy,
+        rules: BatchRules,
+        lookback: int = 0,
+        *,
+        with_rows: bool = True,
     ) -> None:
         if not collector.attach(rules, None if policy.is_stateful else self._serve):
             raise ConfigurationError(
@@ -37,7 +44,7 @@ class Sampler:
             )
         self._collector, self._policy = collector, policy
         self._batcher, self._buffer = collector.batcher, collector.buffer
-        self._buffer.lookback = 0 if policy.is_stateful else lookback
+        self._buffer.lookback, self._with_rows = lookback, with_rows
         self._failures_in_a_row = self._num_untrained = 0
         self._has_had_failure = False
         self._untrained: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_RESULTS)
@@ -86,7 +93,7 @@ class Sampler:
             stale = self._batcher.discard_stale(size)
             parts = self._batcher.take(size)
             fragments = [fragment for part in parts for fragment in part.fragments]
-            buffer.gather(fragments, buffer.lookback, with_rows=not self._policy.is_stateful)
+            buffer.gather(fragments, buffer.lookback, with_rows=self._with_rows)
             for fragment in fragments:
                 buffer.release(fragment.trajectory)
         for episode in stale:

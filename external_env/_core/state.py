@@ -3,8 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from external_env._core.calls import CallValidator
 from external_env._core.collector import Collector
@@ -12,64 +11,14 @@ from external_env._core.hooks import hook_of_new_envs, with_hook
 from external_env._messages import describe
 from external_env.errors import RecordingFailed
 
-if TYPE_CHECKING:
-    from external_env._inference.actor import ExportedPolicy
-
-
-class Runner(Protocol):
-    """What a server may know of the runner that samples it. Any thread may use it."""
-
-    is_sampled: bool
-    """False for a runner that is built only for its spaces."""
-    is_evaluation: bool
-    group_size: int
-    """How many runners sample for the same trainer."""
-
-    @property
-    def weights_version(self) -> int: ...
-
-    @property
-    def policy_lag(self) -> int:
-        """By how many versions the oldest action of the last batch was behind."""
-
-    def publish(self, host: str, port: int) -> None:
-        """Tells the group where this runner's server listens."""
-
-    def published(self) -> list[tuple[str, int]]:
-        """Returns where the other runners' servers listen."""
-
-    def export_policy(self, *, for_one_row: bool = False) -> "ExportedPolicy":
-        """Raises ``CannotExport``. ``for_one_row`` asks for ONNX graphs with a batch size of 1."""
-
-
-@dataclass
-class TrainerStatus:
-    """What a training loop tells its servers, for their readiness route and their metrics."""
-
-    learner_problem: str | None = None
-    checkpoint_problem: str | None = None
-    checkpoint_time: float | None = None
-    """When the latest checkpoint was written, in Unix time."""
-    steps_trained: int = 0
-    steps_dropped: int = 0
-    """The steps that were sampled for an update that failed."""
-
 
 class Server(Protocol):
-    """What a runner must tell and ask an env whose calls come over the network."""
-
-    def meet_runner(self, runner: Runner) -> None:
-        """Hears of the runner that has built the env, long before that samples it."""
+    """What an env whose calls come over the network has besides."""
 
     def listen(self) -> int: ...
 
-    def report(self, status: TrainerStatus) -> None: ...
-
     def disconnect(self) -> None:
         """Stops listening and cuts every connection, so that clients wait for a restart."""
-
-    def sample_timeout_s(self) -> float:
-        """Returns how long a remote runner may keep the trainer waiting for this env's steps."""
 
 
 class EnvState:

@@ -14,6 +14,7 @@ from external_env._inference.distributions import (
     Head,
     Noise,
     epsilon_greedy,
+    epsilon_greedy_logp,
     require_numbers,
     sample_one,
 )
@@ -54,11 +55,15 @@ class Actor:
     def act(self, inputs: np.ndarray, state: Batch) -> tuple[PolicyOutput, Batch]:
         """Returns the actions, and the next recurrent state."""
         outputs, state = self.network(inputs.astype(np.float32, copy=False), state)
+        return self.choose(outputs), state
+
+    def choose(self, outputs: np.ndarray) -> PolicyOutput:
+        """Returns the actions for the network's outputs."""
         if len(outputs) == 1 and self._choices and self.explore:
             index, own_logp = sample_one(outputs.tolist()[0], self._noise)
             actions, action = self._choices[index]
             columns = {DIST_INPUTS: outputs, POLICY_LOGP: own_logp, self._drawn_columns[0]: action}
-            return PolicyOutput(actions, own_logp, self.version, None, columns), state
+            return PolicyOutput(actions, own_logp, self.version, None, columns)
         require_numbers(outputs)
         scale, extras = self.scale, {}
         logp: Any = np.nan
@@ -77,7 +82,17 @@ class Actor:
         extras.update(zip(self._drawn_columns, drawn, strict=True))
         unsquashed = scale.unsquash(drawn)
         actions, unclipped = scale.to_env(unsquashed), scale.unclipped(unsquashed)
-        return PolicyOutput(actions, logp, self.version, unclipped, extras), state
+        return PolicyOutput(actions, logp, self.version, unclipped, extras)
+
+    def logp(self, outputs: np.ndarray, actions: Batch) -> np.ndarray:
+        """Returns how likely exploring is to give these env actions, as a log-density there."""
+        require_numbers(outputs)
+        drawn = self.scale.to_policy(actions)
+        if self._distribution is None:
+            logp = epsilon_greedy_logp(outputs, self.epsilon, drawn[0])
+        else:
+            logp = self._distribution.logp(outputs, drawn) - self.scale.log_unsquash
+        return np.where(self.scale.exists(actions), logp, -np.inf)
 
     def score(
         self, inputs: np.ndarray, state: Batch, actions: Batch
@@ -119,10 +134,10 @@ class ExportedActor(Struct):
         actor.explore, actor.epsilon, actor.version = self.explore, self.epsilon, self.version
         return actor
 
-    def inputs(self, observations: Batch) -> np.ndarray:
+    def forward(self, observations: Batch, state: Batch) -> tuple[np.ndarray, Batch]:
         for step in self.preprocessing:
             observations = step(observations)
-        return observations[0]
+        return self.network(observations[0].astype(np.float32, copy=False), state)
 
     @property
     def initial_state(self) -> Batch:

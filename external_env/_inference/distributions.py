@@ -40,7 +40,7 @@ class NumpyNoise:
     def __init__(self, seed: int | None) -> None:
         self.reseed(seed)
 
-    def reseed(self, seed: int | None) -> None:
+    def reseed(self, seed: int | Sequence[int] | None) -> None:
         self.rng = np.random.default_rng(seed)
 
     def exponential(self, shape: tuple[int, ...]) -> np.ndarray:
@@ -105,6 +105,14 @@ def epsilon_greedy(q_values: np.ndarray, epsilon: float, noise: Noise) -> np.nda
     """An action whose value is minus infinity, or as good as that, is never drawn."""
     at_random = ((q_values > -1e38) / noise.exponential(q_values.shape)).argmax(1)
     return np.where(noise.uniform((len(q_values),)) < epsilon, at_random, q_values.argmax(1))
+
+
+def epsilon_greedy_logp(q_values: np.ndarray, epsilon: float, actions: np.ndarray) -> np.ndarray:
+    is_allowed = q_values > -1e38
+    is_taken = np.arange(q_values.shape[1]) == actions[:, None]
+    at_random = (is_allowed & is_taken).sum(1) / is_allowed.sum(1)
+    with np.errstate(divide="ignore"):
+        return np.log(epsilon * at_random + (1 - epsilon) * (q_values.argmax(1) == actions))
 
 
 def require_numbers(outputs: np.ndarray) -> None:

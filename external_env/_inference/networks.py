@@ -8,7 +8,6 @@ import numpy as np
 from msgspec import Struct
 
 from external_env._spaces.layout import Batch, join
-from external_env.errors import ConfigurationError
 
 Network = Callable[[np.ndarray, Batch], tuple[np.ndarray, Batch]]
 """Takes the inputs and the recurrent state, if any. Returns the outputs and the next state."""
@@ -85,12 +84,8 @@ def input_names(num_states: int) -> list[str]:
 @functools.lru_cache(maxsize=32)
 def session_of(graph: bytes) -> tuple[Any, list[str]]:
     """New weights come with the same graph, and so keep their session."""
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise ConfigurationError(
-            "This policy runs on onnxruntime. Install that package."
-        ) from error
+    import onnxruntime  # Only now, since a plain network needs none.
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4

@@ -70,7 +70,7 @@ class Normalize(Struct, tag=True):
     def __call__(self, batch: Batch) -> Batch:
         scaled = (batch[0] - self.mean) / self.deviation
         scaled = np.clip(scaled, -self.clip, self.clip) if self.clip else scaled
-        return [scaled.astype(batch[0].dtype)]
+        return [scaled.astype(np.result_type(batch[0], np.float32))]
 
 
 Step = Convert | Flatten | Normalize

@@ -1,14 +1,9 @@
-"""The terminal during a long command: progress, quiet libraries, and Ctrl-C."""
+"""The terminal during a long command: its progress, and its tables."""
 
-import _thread
-import logging
-import signal
 import sys
-import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -18,16 +13,6 @@ from rich.table import Table
 from rich.text import Text
 
 _SECONDS_BETWEEN_LINES = 2.0
-
-
-def quiet_libraries() -> None:
-    """Hides RLlib's deprecation notices. Errors show, and so do our warnings and the user's."""
-    import ray.rllib  # noqa: F401  (It sets its own log levels when first imported.)
-
-    for name in "ray", "ray.rllib":
-        logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module=r"(ray|torch|gymnasium)(\.|$)")
-    warnings.filterwarnings("ignore", category=DeprecationWarning)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -77,63 +62,3 @@ def _line_now_and_then() -> Callable[[str], None]:
             print(text, file=sys.stderr, flush=True)
 
     return show
-
-
-@contextmanager
-def interruptible(wake: Callable[[], object]) -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C or SIGTERM into an event and a call of ``wake``; a second is real."""
-    interrupted = threading.Event()
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def handle(*_: object) -> None:
-        restore()
-        interrupted.set()
-        # Not from here: the interrupted code may hold a lock that wake needs.
-        threading.Thread(target=wake, daemon=True).start()
-
-    is_main = threading.current_thread() is threading.main_thread()  # No other may handle signals.
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield interrupted
-    finally:
-        restore()
-
-
-class _BrokenOff(BaseException):
-    pass
-
-
-@contextmanager
-def broken_off(interrupted: threading.Event, grace_s: float | None) -> Iterator[None]:
-    """Leaves the block by force, if it is still going ``grace_s`` after the interruption."""
-    # Windows has no SIGUSR1.
-    number = getattr(signal, "SIGUSR1", None) or getattr(signal, "SIGBREAK", None)
-    if (
-        grace_s is None
-        or number is None
-        or threading.current_thread() is not threading.main_thread()
-    ):
-        yield
-        return
-    done = threading.Event()
-
-    def watch() -> None:
-        interrupted.wait()
-        if not done.wait(grace_s):
-            _thread.interrupt_main(number)
-
-    def leave(*_: object) -> None:
-        if not done.is_set():
-            raise _BrokenOff
-
-    signal.signal(number, leave)
-    threading.Thread(target=watch, daemon=True).start()
-    with suppress(_BrokenOff):
-        try:
-            yield
-        finally:
-            done.set()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from external_env._output import console
+from external_env._process.libraries import quiet_libraries
 from external_env.errors import ConfigurationError, ExternalEnvError
 
 _RETRIES = 3
@@ -50,5 +50,5 @@ def map_on_workers(
 
 
 def _apply(work: Callable[[Any, Any], Any], shared: Any, item: Any) -> Any:
-    console.quiet_libraries()  # Or each worker would print RLlib's deprecation notices.
+    quiet_libraries()  # Or each worker would print RLlib's deprecation notices.
     return work(shared, item)

@@ -1,6 +1,8 @@
 """Steps as an Arrow table, and back."""
 
+import hashlib
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +16,10 @@ from external_env._messages import brief
 from external_env._spaces import json_format
 from external_env._spaces.layout import Batch, Layout, Leaf
 from external_env._spaces.spaces import Agent, Pair, Spaces
+from external_env._storage.files import require_version
 from external_env.errors import ConfigurationError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TIME_TYPE = pa.float64()  # Unix seconds. RLlib's offline input fails on a timestamp column.
 IMPORTED = "imported-"  # The start of an imported episode's id.
 _METADATA_KEY = b"external_env"
@@ -25,21 +28,19 @@ _METADATA_KEY = b"external_env"
 def spaces_of(schema: Any, file: object) -> Spaces:
     try:
         stored = json.loads(schema.metadata[_METADATA_KEY])
-        if stored["format_version"] <= FORMAT_VERSION:
-            return json_format.from_json(stored["spaces"])
+        version, spaces = stored["format_version"], stored["spaces"]
     except (TypeError, ValueError, KeyError) as error:
         raise ConfigurationError(f"{file} is not part of a recording of ours.") from error
-    raise ConfigurationError(
-        f"{file} has format version {stored['format_version']}, and this release reads up to "
-        f"{FORMAT_VERSION}. Upgrade external-env."
-    )
+    require_version(file, version, FORMAT_VERSION)
+    return json_format.from_json(spaces)
 
 
-def to_table(spaces: Spaces, fragments: Sequence[Fragment], prefix: str) -> Any:
+def to_table(spaces: Spaces, fragments: Sequence[Fragment], prefix: str, policy: str) -> Any:
     """Returns the fragments' steps in the order that they were completed.
 
     Args:
         prefix: Sets this writer's episode ids apart from those of every other.
+        policy: The name of the policy that acted.
     """
     groups: dict[Agent, list[Fragment]] = {}
     is_shared = shared_pair(spaces) is not None
@@ -49,13 +50,17 @@ def to_table(spaces: Spaces, fragments: Sequence[Fragment], prefix: str) -> Any:
     parts = [_columns(spaces, agent, own, prefix, is_shared) for agent, own in groups.items()]
     table = pa.concat_tables(pa.table(part) for part in parts)
     order = table["order"].to_numpy()
-    table = with_metadata(table.drop_columns("order"), spaces)
+    table = finished(table.drop_columns("order"), spaces, policy)
     return table if (np.diff(order) > 0).all() else table.take(order.argsort())
 
 
-def with_metadata(table: Any, spaces: Spaces) -> Any:
-    metadata = {"format_version": FORMAT_VERSION, "spaces": json_format.to_json(spaces)}
-    return table.replace_schema_metadata({_METADATA_KEY: json.dumps(metadata)})
+def finished(table: Any, spaces: Spaces, policy: str | None = None) -> Any:
+    """Adds the metadata, and the policy's id. That is a number, since RLlib fails on text there."""
+    number = int(hashlib.sha256(os.fsencode(policy or "")).hexdigest()[:12], 16)
+    ids = pa.array(np.full(len(table), number), mask=np.asarray(table["action_logged"]))
+    described = {"format_version": FORMAT_VERSION, "spaces": json_format.to_json(spaces)}
+    metadata = {_METADATA_KEY: json.dumps(described | {"policy": policy})}
+    return table.append_column("policy_id", ids).replace_schema_metadata(metadata)
 
 
 def with_abandoned(table: Any, trajectories: Sequence[Trajectory], prefix: str) -> Any:

@@ -19,6 +19,7 @@ from external_env._core.records import Fragment, Trajectory
 from external_env._recording import reader, table
 from external_env._spaces import json_format
 from external_env._spaces.spaces import Spaces
+from external_env._storage.files import atomic_write
 from external_env.errors import ConfigurationError, RecordingFailed
 
 _BYTES_IN_A_FILE = 2**25
@@ -150,7 +151,8 @@ class ParquetRecorder:
             self._latest = steps if file == self._file and self._latest else self._latest
         if not (fragments := [each for each in fragments if each.size]):
             return
-        steps, number = table.to_table(self._spaces, fragments, prefix), self._number
+        policy = self._status.policy_name or f"the policy of the env that wrote {self._name}"
+        steps, number = table.to_table(self._spaces, fragments, prefix, policy), self._number
         if self._has_room_for(steps):
             steps = pyarrow.concat_tables([self._latest.cast(steps.schema), steps])
         else:
@@ -171,16 +173,8 @@ class ParquetRecorder:
 
 
 def write_whole(steps: Any, file: Path) -> None:
-    # Readers of Parquet folders pass over a name that begins with a dot.
-    partial = file.with_name(f".{file.stem}.partial")
-    try:
-        with partial.open("wb") as opened:
-            pyarrow.parquet.write_table(steps, opened)
-            opened.flush()
-            os.fsync(opened.fileno())
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_write(file) as opened:
+        pyarrow.parquet.write_table(steps, opened, write_page_checksum=True)
 
 
 def _count_steps(fragments: list[Fragment]) -> int:

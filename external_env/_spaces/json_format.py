@@ -1,6 +1,7 @@
 """Spaces as JSON: in the protocol, in recordings, and in files that users write."""
 
 import json
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ _FIELDS = {
     "Tuple": {"spaces"},
 }
 _PAIR = ("action_space", "observation_space")
+_DEEPEST = 64
+_MOST_NUMBERS = 2**25  # A 4K image in colour has 25 million.
 
 
 def to_json(described: Spaces) -> dict[str, Any]:
@@ -91,7 +94,7 @@ def _dump(space: Any) -> dict[str, Any]:
     else:
         names = sorted(_FIELDS[kind] - {"dtype"})
         fields = {name: np.asarray(getattr(space, name)).tolist() for name in names}
-    # A released client refuses a dtype on a Discrete, so the usual one is left out there.
+    # Stored spaces are compared as JSON, and have never named a Discrete's usual dtype.
     has_dtype = "dtype" in _FIELDS[kind] and (kind != "Discrete" or space.dtype != np.int64)
     return {"type": kind, **fields} | ({"dtype": space.dtype.name} if has_dtype else {})
 
@@ -157,9 +160,32 @@ def _build(kind: str, fields: dict[str, Any], path: str) -> Space[Any]:
 def read_file(file: Path) -> Spaces:
     try:
         document = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigurationError(f"Cannot read {file} as JSON: {error}") from error
+    return from_users_json(document)
+
+
+def from_users_json(document: Any) -> Spaces:
+    """Does what ``from_json`` does, after refusing spaces that would not fit into memory."""
+    level, numbers = [document], 0.0
+    for _ in range(_DEEPEST):
+        objects = [each for each in level if isinstance(each, dict)]
+        numbers += sum(map(_count_numbers, objects))
+        level = [v for each in level if isinstance(each, list) for v in each]
+        level += [value for each in objects for value in each.values()]
+    if level:
+        raise ConfigurationError(f"The spaces' JSON is nested more than {_DEEPEST} deep.")
+    if numbers > _MOST_NUMBERS:
+        raise ConfigurationError(
+            f"The spaces hold {numbers:,.0f} numbers, and the limit is {_MOST_NUMBERS:,}."
+        )
     return from_json(document)
+
+
+def _count_numbers(space: dict[str, Any]) -> float:
+    shape = space.get("n" if str(space.get("type")).lower() == "multibinary" else "shape")
+    sides: list[Any] = shape if isinstance(shape, list) else [shape]
+    return math.prod(float(min(abs(each), 1e30)) for each in sides if type(each) in (int, float))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Holds one back end on one workload, and runs an iteration whenever it is asked to."""
 
+import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from time import perf_counter
@@ -7,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from external_env._process.garbage import freeze_what_exists
 from external_env.bench.loops import peak_mb
 from external_env.bench.workloads import PEERS, WORKLOADS
 from external_env.gate.worker import serve_requests, versions
@@ -41,7 +41,7 @@ class _BenchWorker:
                 if is_alone
                 else backends.OverNetwork(backend, *arguments)
             )
-        freeze_what_exists()
+        gc.freeze()  # As a run does, once its runner is built.
         self._say(packages=versions())
 
     def iterate(self, steps: int) -> None:

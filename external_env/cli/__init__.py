@@ -15,6 +15,7 @@ from external_env._process.garbage import collect_garbage_less_often
 from external_env.cli import (
     bench,
     check,
+    diagnose,
     estimate,
     evaluate,
     export,
@@ -56,6 +57,7 @@ app = typer.Typer(
 _add = functools.partial(app.command, cls=_Command)
 _add()(train.train)
 _add()(serve.serve)
+_add()(diagnose.diagnose)
 _add()(evaluate.evaluate)
 _add()(export.export)
 _add("import")(import_logs.import_logs)
@@ -82,10 +84,15 @@ def _overview(
 
 def main() -> NoReturn:
     collect_garbage_less_often()
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Returns the exit status."""
     try:
-        status = app(prog_name="external-env", standalone_mode=False)
+        status: int | None = app(arguments, prog_name="external-env", standalone_mode=False)
     except (_UsageError, ConfigurationError) as error:  # type: ignore[misc]
         message = getattr(error, "format_message", error.__str__)()
         print("external-env:", *message.split(), file=sys.stderr)
         status = _BAD_ARGUMENTS
-    sys.exit(status)
+    return status or 0

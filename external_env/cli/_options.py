@@ -1,13 +1,20 @@
 """The options that several commands share."""
 
 import enum
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from external_env import _loading
-from external_env.training.settings import ALGORITHMS, Job, Settings
+from external_env.errors import ConfigurationError
+from external_env.training.settings import (
+    ALGORITHMS,
+    OFFLINE_ALGORITHMS,
+    OWN_KEYS,
+    Settings,
+    gather,
+)
 
 WHAT, STOPPING, SAVING, PROCESSES = "What to train", "When to stop", "Saving", "Processes"
 POLICY_HELP = (
@@ -15,6 +22,8 @@ POLICY_HELP = (
 )
 
 Algo = enum.Enum("Algo", {name: name for name in ALGORITHMS}, type=str)  # type: ignore[misc]
+_ONLINE = {name: name for name in ALGORITHMS if name not in OFFLINE_ALGORITHMS}
+OnlineAlgo = enum.Enum("OnlineAlgo", _ONLINE, type=str)  # type: ignore[misc]
 
 
 class Stack(str, enum.Enum):
@@ -28,15 +37,34 @@ def option(panel: str, help: str, *names: str, **more: Any) -> Any:
 
 def setting(name: str, help: str, panel: str = WHAT, **more: Any) -> Any:
     """An option that may come from a file or a resumed run, and so has no default to typer."""
-    default = getattr(Settings if hasattr(Settings, name) else Job, name)
+    default = getattr(Settings, name)
     return option(panel, help, show_default=str(default), **more)
 
 
-def given(env_config: str | None, init_from: Path | None, **others: Any) -> dict[str, Any]:
-    """Returns the options as an experiment file would hold them."""
-    return others | {
-        "env_config": None if env_config is None else _loading.parse_env_config(env_config),
-        "init_from": init_from and str(init_from.absolute()),
+def json_object(flag: str, text: str | None) -> dict[str, Any] | None:
+    example = """such as '{"rooms": 4}'"""
+    try:
+        document = None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigurationError(f"{flag} must be JSON, {example}: {error}") from error
+    if text is not None and not isinstance(document, dict):
+        raise ConfigurationError(f"{flag} must be a JSON object, {example}.")
+    return document
+
+
+def given_settings(context: typer.Context) -> dict[str, Any]:
+    """Returns the fields of ``Settings`` that a command's options, ``--set`` or ``--config`` give.
+
+    An option has the name of its field.
+    """
+    named = {
+        name: context.params[name] for name in OWN_KEYS.keys() - {"spaces"} & context.params.keys()
+    }
+    named = {name: str(v) if isinstance(v, Path) else v for name, v in named.items()}
+    named["env_config"] = json_object("--env-config", named["env_config"])
+    file, assignments = context.params["config"], context.params["assignments"] or ()
+    return gather(file and Path(file), assignments, named) | {
+        "ray_address": context.params["ray_address"]
     }
 
 
@@ -78,6 +106,9 @@ InitFrom = Annotated[
     option(WHAT, "Start from this run's or checkpoint's weights and scale.", metavar="RUN"),
 ]
 AlgoOption = Annotated[Algo | None, setting("algo", "The algorithm, with tuned settings.")]
+OnlineAlgoOption = Annotated[
+    OnlineAlgo | None, setting("algo", "The algorithm, with tuned settings.")
+]
 StackOption = Annotated[Stack | None, setting("stack", "Which of RLlib's two API stacks to use.")]
 Seed = Annotated[
     int | None,
@@ -136,6 +167,9 @@ Keep = Annotated[
 RayAddress = Annotated[
     str | None,
     option(PROCESSES, "Use this Ray cluster instead of a private Ray.", metavar="HOST:PORT"),
+]
+Mask = Annotated[
+    str, typer.Option(help="The key of the observation that random actions obey.", metavar="KEY")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Plot = Annotated[

@@ -8,7 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from external_env import _loading, testing
-from external_env._output import console
+from external_env._importing import load
+from external_env._process.libraries import quiet_libraries
+from external_env._spaces.sampling import MASK
+from external_env.cli import _options as options
 from external_env.errors import ConfigurationError
 
 _VERDICTS, _SAMPLING = "Verdicts", "Sampling"
@@ -84,23 +87,25 @@ def check(
             "--endless", help="The episodes are not meant to end.", rich_help_panel=_SAMPLING
         ),
     ] = False,
+    mask: options.Mask = MASK,
 ) -> None:
     """Check that a serving env or a recording gives correct data. Exits with 1 if a rule fails."""
     if (target is None) == (recording is None):
         raise ConfigurationError("Name an env as MODULE:ATTRIBUTE, or else pass --recording DIR.")
     of_data = _given(steps=steps, expect=dict(_rule_and_reason(each) for each in expect or ()))
     of_env = _given(policy=policy, env_config=env_config, max_steps=max_steps, endless=endless)
+    config = options.json_object("--env-config", env_config)
     with redirect_stdout(sys.stderr):  # Whatever the user's code prints is not the report.
         if recording is not None:
             _refuse(of_env, "A recording is read, not run")
             report = testing.check_recording(recording, strict=strict, **of_data)
-        elif _loading.wraps_an_env(factory := _loading.load(str(target))):
+        elif _loading.wrapped_parameter(factory := load(str(target)), config):
             _refuse(of_env | of_data, f"{target!r} is an adapter, and gets its envs from the check")
-            console.quiet_libraries()
+            quiet_libraries()
             report = testing.check_adapter(factory, timeout_s=timeout)
         else:
-            of_env["env_config"] = _loading.parse_env_config(env_config or "{}")
-            console.quiet_libraries()
+            of_env |= {"env_config": config, "mask": mask}
+            quiet_libraries()
             report = testing.check_serving_env(
                 factory, timeout_s=timeout, strict=strict, **of_data, **of_env
             )
@@ -108,8 +113,8 @@ def check(
     raise typer.Exit(0 if report.ok else 1)
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value or type(value) is int}
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value or type(value) is int}
 
 
 def _rule_and_reason(text: str) -> tuple[str, str]:
@@ -117,7 +122,7 @@ def _rule_and_reason(text: str) -> tuple[str, str]:
     return rule.strip(), reason
 
 
-def _refuse(options: dict[str, Any], reason: str) -> None:
-    if options:
-        flags = " and ".join(f"--{name.replace('_', '-')}" for name in options)
+def _refuse(given: dict[str, Any], reason: str) -> None:
+    if given:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in given)
         raise ConfigurationError(f"{reason}. Leave out {flags}.")

@@ -11,7 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
+from external_env._messages import number
 from external_env._output import console, plots
+from external_env._process.libraries import quiet_libraries
+from external_env._spaces.sampling import MASK
 from external_env.cli import _options as options
 from external_env.errors import ConfigurationError, ExternalEnvWarning, InvalidCall
 
@@ -26,6 +29,10 @@ def estimate(
     require_better: Annotated[
         bool, typer.Option("--require-better", help="Exit with 1 unless the verdict is better.")
     ] = False,
+    explore: Annotated[
+        bool, typer.Option("--explore", help="Judge the policy as it draws actions in training.")
+    ] = False,
+    mask: options.Mask = MASK,
     runners: Annotated[
         int,
         typer.Option(
@@ -37,11 +44,12 @@ def estimate(
 ) -> None:
     """Estimate a policy's return from a recording of what others did, and say if it is better.
 
-    A trained policy is taken to explore, as with `evaluate --explore`, unless it is DQN.
+    A trained policy takes its best actions, as it does when it is deployed.
     """
     with redirect_stdout(sys.stderr):
-        console.quiet_libraries()
-        from external_env.offline._estimate import estimate_value, warnings_of
+        if runners or Path(checkpoint).is_dir():
+            quiet_libraries()
+        from external_env.offline import estimate_value
 
         with console.progress(100) as show, warnings.catch_warnings():
             warnings.simplefilter("ignore", ExternalEnvWarning)
@@ -50,6 +58,8 @@ def estimate(
                     recording,
                     checkpoint,
                     gamma=gamma,
+                    explore=explore,
+                    mask=mask,
                     num_runners=runners,
                     on_progress=lambda done, total: show(
                         100 * done // total, f"{done:,} of {total:,} steps"
@@ -59,12 +69,15 @@ def estimate(
                 raise ConfigurationError(str(error)) from error
     if as_json:
         fields = dataclasses.asdict(estimates)
-        console.print_json(fields.pop("by_name") | fields | {"warnings": warnings_of(estimates)})
+        for name in estimates.doubts:
+            fields["by_name"][name] |= dict.fromkeys(["value", "low", "high"])
+        console.print_json(fields.pop("by_name") | fields | {"warnings": estimates.warnings})
     else:
         _print(estimates)
         if Path(checkpoint).exists():
-            print("The policy is taken to explore as it did in training, unless it is DQN.")
-    for text in warnings_of(estimates):
+            how = "draws its actions as in training" if explore else "takes its best actions"
+            print(f"The policy is judged as it {how}.")
+    for text in estimates.warnings:
         print("Warning:", text, file=sys.stderr if as_json else sys.stdout)
     if not as_json:
         print(f"\nVerdict: {estimates.verdict}. {estimates.reason}")
@@ -75,38 +88,32 @@ def estimate(
 
 def _print(estimates: Any) -> None:
     console.print_table(
-        ("Estimator", "Value", "95% interval", "Effective episodes", "Trusted"),
+        ("Estimator", "Value", "95% interval", "Effective episodes"),
         [
-            (
-                name,
-                f"{e.value:.4g}",
-                f"{e.low:.4g} to {e.high:.4g}",
-                f"{e.ess:,.0f}",
-                "no" if name in estimates.doubts else "yes",
-            )
+            (name, "not trusted", "", f"{e.ess:,.1f}")
+            if name in estimates.doubts
+            else (name, number(e.value), f"{number(e.low)} to {number(e.high)}", f"{e.ess:,.1f}")
             for name, e in estimates.items()
         ],
     )
     print(
-        f"\nThe {estimates.episodes:,} recorded episodes average {estimates.behavior_value:.4g}. "
+        f"\nThe {estimates.episodes:,} recorded episodes average {number(estimates.behavior_value)}. "
         f"They cover {estimates.coverage:.1%} of the policy's actions."
     )
     if estimates.episodes_left_out:
-        print(f"{estimates.episodes_left_out:,} episodes were never finished, and are left out.")
+        print(f"{estimates.episodes_left_out:,} episodes are not whole, and are left out.")
 
 
 def _draw(estimates: Any, file: Path) -> None:
     with plots.picture(file, size=(7, 4.6)) as axes:
         for place, (name, each) in enumerate(estimates.items()):
-            is_doubted, margin = name in estimates.doubts, each.high - each.value
-            style = {"fmt": "x", "color": "C3"} if is_doubted else {"fmt": "o", "color": "C0"}
-            axes.errorbar(
-                place, each.value, margin if math.isfinite(margin) else None, capsize=6, **style
-            )
+            if name not in estimates.doubts:
+                margin = each.high - each.value if math.isfinite(each.high) else None
+                axes.errorbar(place, each.value, margin, capsize=6, fmt="o", color="C0")
         names = [name + "\nnot trusted" * (name in estimates.doubts) for name in estimates]
         axes.set_xticks(range(len(names)), names)
         axes.axhline(estimates.behavior_value, color="grey", linestyle="--", label="as recorded")
-        axes.legend(frameon=False)
+        plots.legend_below(axes)
         axes.set(ylabel="estimated return, with 95% interval", xlim=(-0.5, len(names) - 0.5))
         title = textwrap.fill(f"Verdict: {estimates.verdict}. {estimates.reason}", 90)
         axes.set_title(title, fontsize=9, loc="left", parse_math=False)

@@ -1,27 +1,25 @@
 """``external-env evaluate``: its arguments, and its report."""
 
 import dataclasses
-import functools
-import json
 import sys
 import traceback
-from contextlib import ExitStack, redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from external_env import _loading
+from external_env._evaluation.results import HOW_TO_SEED, Evaluation, Scenario
+from external_env._messages import number
 from external_env._output import console, plots
+from external_env._process.libraries import quiet_libraries
+from external_env._spaces.sampling import MASK
 from external_env.cli import _options as options
 from external_env.errors import ConfigurationError, InvalidCall, PolicyFailed, ServingFailed
+from external_env.training.envs import env_to_evaluate, own_env_to_evaluate
 from external_env.training.folder import RunFolder
-
-_UNSEEDED = (
-    "The env has no parameter called seed, so only Python's, NumPy's and torch's global generators "
-    "are seeded. If it has other randomness, the scenarios are not paired and do not repeat."
-)
 
 
 def evaluate(
@@ -33,7 +31,7 @@ def evaluate(
     serving: Annotated[
         str | None,
         typer.Option(
-            help="A serving env to play. Each scenario is the first episode of a new one.",
+            help="A serving env to play. Each scenario builds a new one.",
             metavar="MODULE:ATTRIBUTE",
             show_default="the run's own",
         ),
@@ -59,82 +57,125 @@ def evaluate(
     reset_options: Annotated[
         str | None, typer.Option(help="The options for a gymnasium env's reset().", metavar="JSON")
     ] = None,
+    require_better: Annotated[
+        bool,
+        typer.Option("--require-better", help="Exit with 1 unless it is better than --against."),
+    ] = False,
+    worst: Annotated[
+        int, typer.Option(help="Name so many scenarios in which it does worst.", min=0, metavar="N")
+    ] = 0,
+    mask: options.Mask = MASK,
     plot: options.Plot = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Play a policy on seeded scenarios. The results are identical for any number of workers."""
-    try:
-        for_reset = None if reset_options is None else dict(json.loads(reset_options))
-    except (ValueError, TypeError) as error:
-        raise ConfigurationError(f"--reset-options is no JSON object: {error}") from error
-    paths = [path for path in (checkpoint, against) if path is not None]
+    if require_better and against is None:
+        raise ConfigurationError("--require-better needs a policy to beat, in --against.")
+    for_reset = options.json_object("--reset-options", reset_options)
+    names = [name for name in (checkpoint, against) if name is not None]
     with redirect_stdout(sys.stderr), ExitStack() as stack:
-        own_config: Any = None if env_config is None else _loading.parse_env_config(env_config)
-        if env is None and serving is None:
-            serving, env, own_config = _env_of_run(paths, own_config)
-        console.quiet_libraries()
-        from external_env import offline
-        from external_env.policy._policy import portable
-        from external_env.rllib import private_ray
-        from external_env.training.envs import env_to_evaluate
+        from external_env._evaluation.evaluate import evaluate as play
+        from external_env.policy.loading import read_policy
 
-        policies = list(map(portable, paths))
-        make, own_config = env_to_evaluate(serving, env, own_config)
-        if callable(make) and not _loading.takes_seed(make):
-            print(_UNSEEDED, file=sys.stderr)
+        config = options.json_object("--env-config", env_config)
+        is_named = env is not None or serving is not None
+        where = env_to_evaluate(serving, env, config) if is_named else _env_of_run(names, config)
+        if workers or any(Path(name).is_dir() for name in names):
+            quiet_libraries()
+        policies = [read_policy(name, mask=mask) for name in names]
         if workers:
+            from external_env._ray.private import private_ray
+
             stack.enter_context(private_ray(num_cpus=workers))
-        show = stack.enter_context(console.progress(episodes))
-        play = functools.partial(
-            offline.evaluate,
-            env=make,
-            scenarios=[offline.Scenario(seed + i, for_reset) for i in range(episodes)],
-            workers=workers,
-            explore=explore,
-            max_steps=max_steps,
-            env_config=own_config,
-            on_progress=lambda done, total: show(done, f"{done:,} of {total:,} episodes"),
-        )
-        try:
-            results = list(map(play, policies))
-        except (ServingFailed, PolicyFailed, InvalidCall) as error:
-            cause = error.__cause__ or error
-            # A refused call's message names the mistake. Its traceback shows only our code.
-            traceback.print_exception(cause, limit=0 if isinstance(cause, InvalidCall) else None)
-            raise typer.Exit(3) from None
-    difference = results[0].minus(results[1]) if against else None
-    if as_json:
-        document = _describe(results[0])
-        if difference is not None:
-            document |= {
-                "against": _describe(results[1]),
-                "difference": dataclasses.asdict(difference),
-            }
-        console.print_json(document)
-    else:
-        rows = [
-            (str(path), result.mean_return) for path, result in zip(paths, results, strict=True)
-        ]
-        rows += [] if difference is None else [("difference", difference)]
-        console.print_table(
-            (f"{episodes:,} episodes", "Mean return", "95% interval"),
-            [
-                (name, f"{each.mean:.5g}", f"{each.low:.5g} to {each.high:.5g}")
-                for name, each in rows
-            ],
-        )
+        show, results = stack.enter_context(console.progress(episodes)), []
+        for policy in policies:
+            with _reported():
+                result = play(
+                    policy,
+                    scenarios=[Scenario(seed + i, for_reset) for i in range(episodes)],
+                    workers=workers,
+                    explore=explore,
+                    max_steps=max_steps,
+                    mask=mask,
+                    on_progress=lambda done, total: show(done, f"{done:,} of {total:,} scenarios"),
+                    **where,
+                )
+            if against is not None:
+                result.require_repeatable()
+            results.append(result)
+    report = _Report(names, results, worst)
+    console.print_json(report.as_json()) if as_json else report.print()
+    if not results[0].is_repeatable:
+        print(f"These scenarios do not repeat. {HOW_TO_SEED}", file=sys.stderr)
     if plot is not None:
-        _draw(plot, serving or str(env), paths, results)
+        _draw(plot, serving or env or "The run's own env", names, results)
+    raise typer.Exit(int(require_better and results[0].minus(results[1]).verdict != "better"))
 
 
-def _env_of_run(paths: list[str], env_config: Any) -> tuple[str | None, str | None, Any]:
-    for path in paths:
-        with suppress(ConfigurationError):
-            settings = RunFolder.containing(Path(path)).read().settings
-            if settings.has_env:
-                own_config = settings.env_config if env_config is None else env_config
-                return None if settings.env else settings.serving, settings.env, own_config
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except (ServingFailed, PolicyFailed, InvalidCall) as error:
+        cause = error.__cause__ or error
+        # A refused call's message names the mistake. Its traceback shows only our code.
+        traceback.print_exception(cause, limit=0 if isinstance(cause, InvalidCall) else None)
+        raise typer.Exit(3) from None
+
+
+def _env_of_run(names: list[str], env_config: Any) -> dict[str, Any]:
+    for name in names:
+        try:
+            folder = RunFolder.containing(Path(name))
+        except ConfigurationError:
+            continue
+        if (run := folder.read()).settings.has_env:
+            changes = {} if env_config is None else {"env_config": env_config}
+            return own_env_to_evaluate(dataclasses.replace(run.settings, **changes), run.spaces)
     raise ConfigurationError("Say where to play, with --serving module:attribute or --env ID.")
+
+
+class _Report:
+    def __init__(self, names: list[str], results: list[Evaluation], worst: int) -> None:
+        self._names, self._results = names, results
+        self._difference = results[0].minus(results[1]) if results[1:] else None
+        rows = [
+            (own[0].seed, [each.total_reward for each in own])
+            for own in zip(*(result.episodes for result in results), strict=True)
+        ]
+        self._worst = sorted(rows, key=lambda row: row[1][0] - sum(row[1][1:]))[:worst]
+
+    def as_json(self) -> dict[str, Any]:
+        document = _describe(self._results[0])
+        if (difference := self._difference) is not None:
+            document["against"] = _describe(self._results[1])
+            document |= {
+                "difference": dataclasses.asdict(difference),
+                "verdict": difference.verdict,
+            }
+        return document | ({"worst": [seed for seed, _ in self._worst]} if self._worst else {})
+
+    def print(self) -> None:
+        pairs = list(zip(self._names, self._results, strict=True))
+        means = [(name, result.mean_return) for name, result in pairs]
+        means += [("difference", self._difference)] if self._difference else []
+        console.print_table(
+            (f"{len(pairs[0][1].episodes):,} scenarios", "Mean return", "95% interval"),
+            [(name, number(m.mean, m.high - m.mean), m.interval()) for name, m in means],
+        )
+        if (most := max(each.episodes for each in pairs[0][1].episodes)) > 1:
+            print(f"A scenario's return is the mean of the up to {most} episodes that it has open.")
+        for name, result in pairs:
+            if result.logged_share:
+                print(
+                    f"With {name}, the loop chose {result.logged_share:.1%} of the actions itself."
+                )
+        if self._worst:
+            print("\nThe worst scenarios, each of which --seed N --episodes 1 plays again:")
+            rows = [(str(seed), *map(number, returns)) for seed, returns in self._worst]
+            console.print_table(("Seed", *self._names), rows)
+        if self._difference:
+            print(f"\n{self._difference.as_verdict(self._names[1])}")
 
 
 def _draw(file: Path, title: str, names: list[str], results: list[Any]) -> None:
@@ -165,7 +206,7 @@ def _column(axes: Any, place: int, numbers: Any, mean: Any, colour: str | None =
     axes.plot(place + spread, numbers, ".", alpha=0.4, color=colour or f"C{place}")
     margin = mean.high - mean.mean if np.isfinite(mean.high) else None
     axes.errorbar(place + 0.25, mean.mean, margin, fmt="o", color="black", capsize=5)
-    axes.annotate(f"{mean.mean:.4g}", (place + 0.32, mean.mean), va="center")
+    axes.annotate(number(mean.mean), (place + 0.32, mean.mean), va="center")
 
 
 def _describe(result: Any) -> dict[str, Any]:
@@ -174,4 +215,5 @@ def _describe(result: Any) -> dict[str, Any]:
         {"seed": each.seed, "return": each.total_reward, "length": each.length, "hash": each.hash}
         for each in result.episodes
     ]
-    return {"mean_return": mean.mean, "low": mean.low, "high": mean.high, "episodes": episodes}
+    figures = {"mean_return": mean.mean, "low": mean.low, "high": mean.high}
+    return figures | {"logged_share": result.logged_share, "episodes": episodes}

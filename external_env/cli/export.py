@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from external_env._output import console
+from external_env._process.libraries import quiet_libraries
 from external_env.errors import ConfigurationError
 
 
@@ -22,7 +23,7 @@ def export(
     if file.is_dir():
         raise ConfigurationError(f"{file} is a folder. Name a file, such as policy.onnx.")
     with redirect_stdout(sys.stderr):
-        console.quiet_libraries()
+        quiet_libraries()
         from external_env._inference.networks import session_of
         from external_env.policy import Policy
 

@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from external_env.cli import _options as options
-from external_env.training.launch import MAX_STEPS, launch, plan_training
-from external_env.training.settings import gather
+from external_env.cli._run import run_and_report
+from external_env.training.launch import MAX_STEPS, open_run
 
 _EVALUATION = "Evaluation"
 
 
 def train(
+    context: typer.Context,
     config: options.Config = None,
     assignments: options.Assignments = None,
     algo: options.AlgoOption = None,
@@ -73,6 +74,14 @@ def train(
             min=1,
         ),
     ] = None,
+    against: Annotated[
+        str | None,
+        options.option(
+            _EVALUATION,
+            f"Play this policy on the env too, and end with a verdict. {options.POLICY_HELP}",
+            metavar="POLICY",
+        ),
+    ] = None,
     out: options.Out = None,
     resume: options.Resume = None,
     record: options.Record = None,
@@ -87,13 +96,5 @@ def train(
 
     Exits with 0 when done, 1 if the stop return was missed, 2 on bad arguments, and 3 on an error.
     """
-    named = options.given(
-        env_config, init_from, normalize=normalize, scale_rewards=scale_rewards,
-        algo=algo, serving=serving, env=env, stack=stack,
-        seed=seed, runners=runners, aggregators=aggregators, max_steps=max_steps,
-        stop_return=stop_return, eval_every=eval_every, eval_episodes=eval_episodes,
-        checkpoint_every=checkpoint_every, keep=keep, recording=recording and str(recording),
-    )  # fmt: skip
-    given, of_job = gather(config, assignments or (), named)
-    of_job |= {"ray_address": ray_address, "record": record}
-    raise typer.Exit(launch(*plan_training(given, of_job, out, resume), as_json))
+    given = options.given_settings(context) | {"record": record and str(record)}
+    run_and_report(open_run(given, out, resume), as_json=as_json)

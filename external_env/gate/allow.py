@@ -1,6 +1,5 @@
 """The allow file: findings that a team knows of and accepts."""
 
-import codecs
 import dataclasses
 import sys
 from collections.abc import Sequence
@@ -29,11 +28,9 @@ class Allowance:
 
 def read(path: Path) -> list[Allowance]:
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        document = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise GateError(f"Cannot read the allow file {path} as TOML: {error}") from error
+        raise GateError(f"Cannot read the allow file {path} as TOML in UTF-8: {error}") from error
     tables = document.pop("allow", [])
     if document or not isinstance(tables, list):
         raise GateError(f"{path} may hold only [[allow]] tables, each with a check and a reason.")

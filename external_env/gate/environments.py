@@ -29,6 +29,7 @@ _ALSO = (
     "pydantic",
     "aiohttp",
     "msgspec",
+    "prometheus-client",
     "scikit-learn",
     "onnx",
     "onnxruntime",

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from external_env.gate.catalogue import PYTEST, PYTEST_LIMIT_S, Check
 from external_env.gate.process import Worker, WorkerLost
 from external_env.gate.results import CheckResult, CheckStatus, GateError, Side
@@ -42,8 +44,8 @@ class Install:
                 self._start()
             assert self._worker is not None
             self._worker.send(do="check", check_id=check.id, **options)
-            return CheckResult.from_json(
-                self._worker.receive(self._limit_s or check.limit_s)["result"]
+            return msgspec.convert(
+                self._worker.receive(self._limit_s or check.limit_s)["result"], CheckResult
             )
         except WorkerLost as lost:
             self._worker = None
@@ -65,7 +67,7 @@ class Install:
                     message = worker.receive(limit_s)
                     running = message.get("started", PYTEST)
                     if "ended" in message:
-                        results[message["ended"]] = CheckResult.from_json(message["result"])
+                        results[message["ended"]] = msgspec.convert(message["result"], CheckResult)
                     else:
                         on_progress(running)
             except WorkerLost as lost:

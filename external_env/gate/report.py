@@ -6,6 +6,11 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
+from external_env._messages import describe
+from external_env._storage.files import require_version
+from external_env.errors import ConfigurationError
 from external_env.gate.catalogue import PYTEST, kind_of
 from external_env.gate.findings import Finding, Severity
 from external_env.gate.results import GateError, Side
@@ -47,27 +52,12 @@ class GateReport:
 def read(path: Path) -> GateReport:
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format_version"] <= FORMAT_VERSION:
-            names = [each.name for each in dataclasses.fields(Finding)]
-            findings = [
-                Finding(
-                    **{name: row[name] for name in names} | {"severity": Severity(row["severity"])}
-                )
-                for row in stored["findings"]
-            ]
-            return GateReport(
-                Side.from_json(stored["baseline"]),
-                Side.from_json(stored["candidate"]),
-                findings,
-                stored["options"],
-                stored["test_paths"],
-                stored["stale_allowances"],
-            )
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise GateError(
-            f"{path} is not a report of the gate ({type(error).__name__}: {error})."
-        ) from error
-    raise GateError(
-        f"{path} has format version {stored['format_version']}, and this release reads up to "
-        f"{FORMAT_VERSION}. Upgrade external-env."
-    )
+        require_version(path, stored["format_version"], FORMAT_VERSION)
+        report = msgspec.convert(stored, GateReport)
+        if not (report.baseline.ray and report.candidate.ray):
+            raise ValueError("it names no Ray")
+    except ConfigurationError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise GateError(f"{path} is not a report of the gate ({describe(error)}).") from error
+    return report

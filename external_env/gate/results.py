@@ -26,10 +26,6 @@ class CheckResult:
     values: dict[str, Any] = field(default_factory=dict)
     """What the check saw, as JSON. The two sides' values are compared key by key."""
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "CheckResult":
-        return cls(CheckStatus(stored["status"]), str(stored["detail"]), dict(stored["values"]))
-
 
 @dataclass
 class Side:
@@ -41,12 +37,3 @@ class Side:
     @property
     def ray(self) -> str:
         return self.packages["ray"]
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Side":
-        results = {
-            check: CheckResult.from_json(result) for check, result in stored["results"].items()
-        }
-        return cls(
-            str(stored["spec"]), {"ray": stored["packages"]["ray"]} | stored["packages"], results
-        )

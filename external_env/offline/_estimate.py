@@ -11,6 +11,7 @@ import numpy as np
 
 from external_env._ray.workers import map_on_workers, require_count
 from external_env._recording.reader import RecordedEpisode, RecordingFiles, batches_in
+from external_env._spaces.sampling import MASK
 from external_env._spaces.spaces import ONLY_AGENT
 from external_env.errors import ConfigurationError, ExternalEnvWarning
 from external_env.offline._candidates import Candidate, readable
@@ -29,6 +30,8 @@ def estimate_value(
     policy: Any,
     *,
     gamma: float = 1.0,
+    explore: bool = False,
+    mask: str = MASK,
     num_runners: int = 0,
     on_progress: Callable[[int, int], object] | None = None,
 ) -> Estimates:
@@ -42,6 +45,9 @@ def estimate_value(
             to an action. It may also be ``policy(observations, actions)``, which takes arrays, or
             nests of them, with a row for each step, and returns each action's log-probability.
         gamma: The discount.
+        explore: Judge a trained policy as it draws actions in training. By default it takes its
+            best actions, as it does when it is deployed.
+        mask: The key of the observation that random actions obey.
         num_runners: Each streams a shard of the episodes on Ray. With 0, no Ray is started.
         on_progress: Hears how many steps are done, and how many there are.
 
@@ -57,10 +63,10 @@ def estimate_value(
     """
     require_count("num_runners", num_runners)
     recording, steps, unknown = open_for_estimates(path, gamma)
-    policy, report = readable(policy), on_progress or (lambda *_: None)
-    candidate, totals = Candidate(policy, recording.spaces), Totals(gamma)
+    policy, report = readable(policy, mask), on_progress or (lambda *_: None)
+    candidate, totals = Candidate(policy, recording.spaces, explore=explore), Totals(gamma)
     if num_runners and not unknown:
-        work = functools.partial(_shard_totals, recording, gamma, num_runners)
+        work = functools.partial(_shard_totals, recording, gamma, explore, num_runners)
         shards = map_on_workers(work, policy, range(num_runners), num_runners, num_cpus=0)
         for done, shard in enumerate(shards, 1):
             totals.merge(shard)
@@ -115,22 +121,14 @@ def add_up(
 
 
 def warned(estimates: Estimates) -> Estimates:
-    for text in warnings_of(estimates):
+    for text in estimates.warnings:
         warnings.warn(text, ExternalEnvWarning, stacklevel=3)
     return estimates
 
 
-def warnings_of(estimates: Estimates) -> list[str]:
-    names: dict[str, list[str]] = {}
-    for name, reasons in estimates.doubts.items():
-        for reason in reasons:
-            names.setdefault(reason, []).append(name)
-    return [f"{reason} Do not trust {', '.join(own)}." for reason, own in names.items()]
-
-
 def _require_endings(totals: Totals) -> None:
     if not totals.episodes:
-        raise ConfigurationError("No episode in the recording has ended, so none has a return.")
+        raise ConfigurationError("No episode in the recording is whole, so none has a return.")
 
 
 def _sample_for_fitting(recording: RecordingFiles, steps: int) -> list[RecordedEpisode]:
@@ -161,7 +159,7 @@ def _groups(episodes: Iterable[RecordedEpisode]) -> Iterator[list[RecordedEpisod
 
 
 def _shard_totals(
-    recording: RecordingFiles, gamma: float, shards: int, policy: Any, shard: int
+    recording: RecordingFiles, gamma: float, explore: bool, shards: int, policy: Any, shard: int
 ) -> Totals:
     import pyarrow as pa
     import ray.data
@@ -178,4 +176,4 @@ def _shard_totals(
         batch_size=None, batch_format="pyarrow"
     )
     episodes = recording.episodes(batch for block in stream for batch in block.to_batches())
-    return add_up(episodes, Candidate(policy, recording.spaces).logps, gamma)
+    return add_up(episodes, Candidate(policy, recording.spaces, explore=explore).logps, gamma)

@@ -65,7 +65,16 @@ class Estimates(Mapping[str, Estimate]):
     reason: str = ""
     """Why that is the verdict."""
     episodes_left_out: int = 0
-    """The number of episodes that were abandoned or never ended, and so have no return."""
+    """The number of episodes that were abandoned, never ended or lack steps, and so have no return."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """Each of the doubts once, with the estimators that it is about."""
+        names: dict[str, list[str]] = {}
+        for name, reasons in self.doubts.items():
+            for reason in reasons:
+                names.setdefault(reason, []).append(name)
+        return [f"{reason} Do not trust {', '.join(own)}." for reason, own in names.items()]
 
     def __getitem__(self, name: str) -> Estimate:
         return self.by_name[name]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.neighbors import NearestNeighbors
 
 from external_env._inference.preprocessing import Convert, Flatten
 from external_env._recording.reader import RecordedEpisode
@@ -28,6 +29,9 @@ _MOST_INPUTS = 64
 _SIZES = (160, 80)
 # Repeated least squares can diverge through a few rare states. A stronger ridge then steadies it.
 _RIDGES = (1e-7, 1e-6, 1e-5, 1e-4)
+# Two actions are the same if they differ by less than this share of the actions' deviation.
+_SAME_ACTION = 0.01
+_LAGS, _MOST_ACTION_COLUMNS = 3, 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Fitted:
     dr: Estimate | None
     coverage: float
     is_stable: bool
+    is_log_deterministic: bool
+    """Whether the recorded actions are continuous, and a function of the observations."""
+    hidden_share: float
+    """How much of a reward's or a next observation's variance only earlier actions explain."""
 
 
 class _Data:
@@ -52,6 +60,8 @@ class _Data:
         self.states = _vectors(
             layouts.observation, join([layouts.observation.split(e.observations) for e in episodes])
         )
+        following = [layouts.observation.split(each.next_observations) for each in episodes]
+        self.next_states = _vectors(layouts.observation, join(following))
         self.actions = _vectors(
             layouts.action, join([layouts.action.split(e.actions) for e in episodes])
         )
@@ -105,7 +115,13 @@ def fit(
         slack = min(margin, 0.1 * (high - low)) + 1e-6 * steps
         is_stable = bool(low - slack <= value <= high + slack and margin < np.inf)
         fqe = around(value, margin + 1e-4 * (high - low), model.effective_share() * len(episodes))
-    return Fitted(fqe, dr, _coverage(data), is_stable)
+        hidden = _hidden_share(data, model.taken)
+    is_fixed = layouts.action.has_continuous and (
+        all((each.logps == 0).all() for each in episodes) or _is_function_of_states(data)
+    )
+    return Fitted(
+        fqe, dr, _agreement(data) if is_fixed else _coverage(data), is_stable, is_fixed, hidden
+    )
 
 
 class _Model:
@@ -241,3 +257,55 @@ def _coverage(data: _Data) -> float:
     return min(
         1.0, float(np.mean([np.mean(p * ~missed) for (_, p), missed in pairs]) * len(misses))
     )
+
+
+def _agreement(data: _Data) -> float:
+    """A rule without noise has tried one action in each state, and covers only that one."""
+    slack = _SAME_ACTION * data.actions.std(axis=0) + 1e-6 * np.abs(data.actions).max(axis=0)
+    hits = [p * (np.abs(a - data.actions) <= slack).all(axis=1) for a, p in data.choices]
+    return min(1.0, float(np.sum(hits, axis=0).mean()))
+
+
+def _is_function_of_states(data: _Data) -> bool:
+    """Whether a plane through a state's neighbours gives its action, in most states."""
+    states = data.states / np.where(data.states.std(axis=0) > 0, data.states.std(axis=0), 1)
+    count, some = (
+        min(len(states), 10 + 2 * states.shape[1]),
+        slice(None, None, 1 + len(states) // 200),
+    )
+    errors = []
+    for near in NearestNeighbors(n_neighbors=count).fit(states).kneighbors(states[some])[1]:
+        inputs = np.column_stack([np.ones(count), states[near] - states[near[0]]])
+        fitted = inputs @ np.linalg.lstsq(inputs, data.actions[near], rcond=None)[0]
+        errors.append((data.actions[near] - fitted).std(axis=0))
+    return bool((np.median(errors, axis=0) <= _SAME_ACTION * data.actions.std(axis=0) + 1e-9).all())
+
+
+def _hidden_share(data: _Data, features: np.ndarray) -> float:
+    """If the observation holds the whole state, earlier actions say no more about what follows."""
+    t = np.arange(len(data.rewards)) - np.repeat(data.first, data.lengths)
+    if (rows := np.flatnonzero(t > 0)).size < 100:
+        return 0.0
+    actions = (data.actions - data.actions.mean(axis=0))[:, :_MOST_ACTION_COLUMNS]
+    earlier = [actions[rows - lag] * (t[rows] >= lag)[:, None] for lag in range(1, _LAGS + 1)]
+    pairs = [(each[:, :, None] * actions[rows, None, :]).reshape(len(rows), -1) for each in earlier]
+    history = np.hstack([*earlier, *pairs])
+    outcomes = np.column_stack([data.rewards[rows], data.next_states[rows]])
+
+    def unexplained(inputs: np.ndarray) -> np.ndarray:
+        gram = inputs.T @ inputs + 1e-7 * len(inputs) * np.eye(inputs.shape[1])
+        return np.asarray(
+            (outcomes - inputs @ np.linalg.solve(gram, inputs.T @ outcomes)).var(axis=0)
+        )
+
+    known = np.column_stack([features[rows], t[rows] == 1])
+    without, with_history = unexplained(known), unexplained(np.hstack([known, history]))
+    added, left = history.shape[1], len(rows) - known.shape[1] - history.shape[1]
+    if left < added:
+        return 0.0
+    chance = stats.f.sf(
+        (without - with_history) / added / (with_history / left + 1e-300), added, left
+    )
+    shares = (without - with_history) / np.maximum(outcomes.var(axis=0), 1e-300)
+    is_real = (chance < 1e-4 / outcomes.shape[1]) & (np.ptp(outcomes, axis=0) > 0)
+    return float(np.where(is_real, shares, 0).max())

@@ -1,11 +1,10 @@
 """Recording a system that no trainer is watching."""
 
-from contextlib import suppress
 from typing import NoReturn
 
 from external_env._core.policy import FunctionPolicy
-from external_env.env import ExternalEnv, close_for_runner, serve_with
-from external_env.errors import ConfigurationError, ServingFinished
+from external_env.env import ExternalEnv, close_for_runner, drive
+from external_env.errors import ConfigurationError
 
 
 def record_only(env: ExternalEnv) -> None:
@@ -17,8 +16,7 @@ def record_only(env: ExternalEnv) -> None:
         ServingFailed: ``run()`` raised.
     """
     try:
-        with suppress(ServingFinished):
-            serve_with(env, FunctionPolicy(_refuse))
+        drive(env, FunctionPolicy(_refuse))
     finally:
         close_for_runner(env)
 

@@ -15,11 +15,12 @@ from external_env._recording.reader import RecordingFiles, spaces_in
 from external_env._spaces.spaces import ONLY_AGENT
 from external_env.env import ExternalEnv
 from external_env.errors import ConfigurationError
+from external_env.offline._candidates import Candidate
 from external_env.offline._estimate import add_up, warned
 from external_env.offline._verdict import conclude
 from external_env.rllib import internals
-from external_env.rllib._player import Player
 from external_env.rllib.checkpoints.checkpoint import bare_runner
+from external_env.rllib.checkpoints.policy import fastest_policy
 
 
 class Unread(OfflinePreLearner):
@@ -39,9 +40,10 @@ class EstimateRunner(OfflineEvaluationRunner):
         files = [Path(file) for file in self.config.input_]
         recording = RecordingFiles(files, spaces_in(files[0]))
         env = ExternalEnv(*recording.spaces.pairs[ONLY_AGENT])
-        player = Player.for_scoring(functools.partial(self._runner, env))
+        policy = fastest_policy(functools.partial(self._runner, env))
+        candidate = Candidate(policy, recording.spaces, explore=self.config.explore)
         episodes = recording.episodes(recording.batches())
-        totals = add_up(episodes, player.logps, self.config.gamma)
+        totals = add_up(episodes, candidate.logps, self.config.gamma)
         is_discrete = not recording.spaces.layouts[ONLY_AGENT].action.has_continuous
         estimates = warned(conclude(totals, None, has_probabilities=True, is_discrete=is_discrete))
         numbers = {name: dataclasses.asdict(estimate) for name, estimate in estimates.items()}
@@ -53,8 +55,8 @@ class EstimateRunner(OfflineEvaluationRunner):
         """``run`` needs none, and RLlib would not find one that a learner inherits."""
         return lambda *_, **__: None
 
-    def _runner(self, env: ExternalEnv, *, explore: bool) -> Any:
-        runner = bare_runner(self.config, env, explore=explore)
+    def _runner(self, env: ExternalEnv) -> Any:
+        runner = bare_runner(self.config, env, explore=False, may_be_direct=False)
         if any(isinstance(c, MeanStdFilter) for c in internals.env_to_module(runner).connectors):
             raise ConfigurationError(
                 "RLlib does not pass a MeanStdFilter's statistics to offline evaluation. Call "

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from external_env._messages import number
 from external_env.offline._estimators import Estimate, Estimates, Totals
 from external_env.offline._fitted import Fitted
 
@@ -14,6 +15,7 @@ _PREFERRED = ("dr", "wpdis", "fqe")
 # With fewer effective episodes, the intervals were too narrow in the calibration study.
 _FEWEST_WEIGHTED, _FEWEST_FITTED = 100, 30
 _LEAST_COVERAGE = 0.995
+_MOST_HIDDEN = 0.02
 
 
 def conclude(
@@ -31,9 +33,13 @@ def conclude(
 
     coverage = fitted.coverage if fitted else 1.0
     if has_probabilities:
-        if thin := _thin_overlap(totals, estimates):
+        ess = _effective_episodes(totals, estimates)
+        by_name |= {n: dataclasses.replace(by_name[n], ess=ess) for n in WEIGHTED if n in by_name}
+        if thin := _thin_overlap(totals, estimates, ess):
             doubt(WEIGHTED, thin)
-        if (by_ratios := _coverage_by_ratios(totals)) < 1:
+        if fitted and fitted.is_log_deterministic:  # Its actions have no density to divide by.
+            doubt(WEIGHTED if coverage < _LEAST_COVERAGE else (), _uncovered(coverage))
+        elif (by_ratios := _coverage_by_ratios(totals)) < 1:
             clipping = (
                 ""
                 if is_discrete
@@ -48,7 +54,7 @@ def conclude(
     if lengths_vary and totals.left_out > 0.1 * totals.episodes:
         doubt(
             tuple(by_name),
-            f"{totals.left_out:,} episodes never ended and are left out, which favours short ones.",
+            f"{totals.left_out:,} episodes are not whole and are left out, which favours short ones.",
         )
     estimates = dataclasses.replace(
         estimates,
@@ -78,19 +84,23 @@ def _coverage_by_ratios(totals: Totals) -> float:
     return float(mean) if mean + 3.5 * error < 1 - 1e-3 else 1.0
 
 
-def _thin_overlap(totals: Totals, estimates: Estimates) -> str | None:
+def _effective_episodes(totals: Totals, estimates: Estimates) -> float:
     """Large weights are rare, so the episodes' own weights often look better than they are."""
     steps, episodes = estimates.steps, estimates.episodes
     typical_length = totals.moments[3] / steps
     growth = typical_length * math.log(max(1.0, totals.moments[1] / steps))
-    ess = min(estimates["is"].ess, episodes * math.exp(-growth))
+    return min(estimates["is"].ess, episodes * math.exp(-growth))
+
+
+def _thin_overlap(totals: Totals, estimates: Estimates, ess: float) -> str | None:
+    episodes = estimates.episodes
     is_plausible = 0.5 <= estimates.mean_weight <= 2 or _coverage_by_ratios(totals) < 1
     if ess >= min(_FEWEST_WEIGHTED, max(_FEWEST_FITTED, 0.8 * episodes)) and is_plausible:
         return None
     return (
-        f"The overlap is too thin for importance sampling: the effective sample size is {ess:.1f} "
+        f"The overlap is too thin for importance sampling: the effective sample size is {ess:,.1f} "
         f"of {episodes:,} episodes, and the mean weight, which should be near 1, is "
-        f"{estimates.mean_weight:.2g}. Record more, or closer to the policy."
+        f"{estimates.mean_weight:,.2f}. Record more, or closer to the policy."
     )
 
 
@@ -100,6 +110,11 @@ def _doubts_about_the_fit(
     reasons, fqe = [], fitted.fqe
     if fitted.coverage < _LEAST_COVERAGE and "fqe" not in doubts:
         reasons.append(_uncovered(fitted.coverage))
+    if fitted.hidden_share > _MOST_HIDDEN:
+        reasons.append(
+            f"The observation lacks part of the state: earlier actions explain a further "
+            f"{fitted.hidden_share:.0%} of what follows a step. Add to it what they change."
+        )
     if not fitted.is_stable:
         reasons.append("The fitted model gives a value that the recorded rewards cannot add up to.")
     elif fqe.ess < _FEWEST_FITTED:
@@ -128,8 +143,8 @@ def _verdict(estimates: Estimates, totals: Totals) -> tuple[str, str]:
     recorded_margin = 1.96 * math.sqrt(max(0.0, totals.moments[2] / count - recorded**2) / count)
     gain, margin = best.value - recorded, math.hypot(best.high - best.value, recorded_margin)
     figures = (
-        f"By {name}, its return differs from the recorded {recorded:.4g} by {gain:+.4g}, give or "
-        f"take {margin:.2g}."
+        f"By {name}, its return differs from the recorded {number(recorded)} by "
+        f"{'+' * (gain > 0)}{number(gain)}, give or take {number(margin)}."
     )
     if abs(gain) <= margin + 1e-9 * abs(recorded):
         return "cannot tell", f"{figures} That may be chance."

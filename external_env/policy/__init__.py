@@ -1,4 +1,7 @@
-"""A trained policy, from a run, a checkpoint or an exported file."""
+"""Policies that act outside training: networks, exported files, rules and random play.
+
+Each is a ``LoadedPolicy``, and ``loading.load_policy`` makes one of whatever a user names.
+"""
 
 from external_env.policy._policy import Policy
 

@@ -1,25 +1,21 @@
-"""The public class, and what the rest of the package does with it."""
+"""The public class."""
 
+import copy
 import os
 import threading
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from external_env import _loading
-from external_env._core.records import PolicyOutput
-from external_env._inference.distributions import NumpyNoise
-from external_env._messages import brief, nearest
-from external_env._spaces.layout import Batch, ValidationError, Value
-from external_env._spaces.spaces import ONLY_AGENT, Agent, Layouts, Spaces, builtin_id
+from external_env._core.records import Observations
+from external_env._messages import brief
+from external_env._spaces.layout import ValidationError, Value
+from external_env._spaces.spaces import ONLY_AGENT, Spaces, builtin_id
 from external_env._spaces.validation import Validator
 from external_env.errors import ConfigurationError, InvalidObservation, UnknownAgent
-from external_env.policy import _sources, onnx_file
-
-if TYPE_CHECKING:
-    from external_env.rllib.checkpoints.checkpoint import Checkpoint
+from external_env.policy.loaded import LoadedPolicy
+from external_env.policy.loading import PolicySource, export_policy, load_policy, read_policy
+from external_env.policy.player import Player
 
 
 class Policy:
@@ -32,13 +28,16 @@ class Policy:
         >>> action = policy.act(observation)
     """
 
-    def __init__(
-        self, source: _sources.Source, path: Path | None = None, seed: int | None = None
-    ) -> None:
-        self._source, self._path, self._noise = source, path, NumpyNoise(seed)
-        self._memories: dict[Hashable, dict[Agent, Any]] = {}
-        self._validators: dict[Layouts, Validator] = {}
-        self._acting = threading.RLock()
+    def __init__(self, source: LoadedPolicy | PolicySource, seed: int | None = None) -> None:
+        self._source, self._policy = source, load_policy(source)
+        if self._policy.spaces is None:
+            raise ConfigurationError("Policy.load takes a run, a checkpoint or an exported file.")
+        self._policy.reseed(seed)
+        self._spaces, self._player = self._policy.spaces, Player(self._policy)
+        self._validators = {
+            each: Validator(each.observation) for each in self._spaces.layouts.values()
+        }
+        self._acting = threading.Lock()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, seed: int | None = None) -> "Policy":
@@ -57,8 +56,7 @@ class Policy:
         Raises:
             ConfigurationError: There is no policy at ``path``, or it cannot be restored.
         """
-        path = Path(path)
-        return cls(_read(path, None), path, seed)
+        return cls(read_policy(Path(path)), seed)
 
     @property
     def action_space(self) -> Any:
@@ -90,20 +88,21 @@ class Policy:
         if spaces.is_multi_agent and not isinstance(observation, Mapping):
             raise InvalidObservation("This policy has many agents. Pass a dict by agent id.")
         given = observation if spaces.is_multi_agent else {ONLY_AGENT: observation}
-        rows = {builtin_id(agent): self._checked(agent, each) for agent, each in given.items()}
-        actions = {
-            agent: layouts.action.value(
-                step(self, episode_id, agent, layouts, row, explore).actions
-            )
-            for agent, (layouts, row) in rows.items()
-        }
+        requests = [self._request(builtin_id(agent), each) for agent, each in given.items()]
+        with self._acting:
+            self._policy.explore = explore
+            try:
+                outputs = self._player.act(episode_id, requests) if requests else []
+            except ValidationError as problem:
+                raise InvalidObservation(f"The policy cannot act: {problem}.") from None
+        pairs = zip(requests, outputs, strict=True)
+        actions = {each.agent: each.layouts.action.value(own.actions) for each, own in pairs}
         return actions if spaces.is_multi_agent else actions[ONLY_AGENT]
 
     def reset(self, episode_id: Hashable = None) -> None:
         """Clears a recurrent policy's memory of an episode. Call it when the episode ends."""
         with self._acting:
-            for memory in self._memories.pop(episode_id, {}).values():
-                self._source.forget(memory)
+            self._player.end(episode_id)
 
     def export(self, file: str | os.PathLike[str], *, agent: str | int | None = None) -> None:
         """Writes one ONNX file, after checking that it gives the checkpoint's actions.
@@ -117,154 +116,21 @@ class Policy:
                 written.
             ConfigurationError: The policy was not loaded from a run or a checkpoint.
         """
-        from external_env.rllib.checkpoints.export import export
-
-        if self._path is None or self._path.is_file():
-            raise ConfigurationError("Only the policy of a run or a checkpoint can be exported.")
-        export(self._path, self._spaces, Path(file), agent)
+        export_policy(self._source, Path(file), agent)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._source, self._path)
+        return type(self), (self._source,)
 
-    @property
-    def _spaces(self) -> Spaces:
-        assert self._source.spaces is not None
-        return self._source.spaces
+    def _external_env_policy(self, spaces: Spaces | None) -> LoadedPolicy:
+        """Returns a copy, so that whoever plays it disturbs neither the memory nor the draws."""
+        return copy.copy(self._policy)
 
-    def _checked(self, agent: Any, observation: Value) -> tuple[Layouts, Batch]:
+    def _request(self, agent: Any, observation: Value) -> Observations:
         known = self._spaces.layouts
         if (layouts := known.get(self._spaces.key(agent))) is None:
             raise UnknownAgent(f"There is no agent {brief(agent)}. The agents are {list(known)}.")
-        if layouts not in self._validators:
-            self._validators[layouts] = Validator(layouts.observation)
         try:
-            return layouts, self._validators[layouts].check(observation, [])
+            row = self._validators[layouts].check(observation, [])
         except ValidationError as problem:
             raise InvalidObservation(f"act: {problem}.") from None
-
-
-def step(
-    policy: Policy,
-    episode: Hashable,
-    agent: Agent,
-    layouts: Layouts,
-    row: Batch,
-    explore: bool = False,
-) -> PolicyOutput:
-    """Chooses for an observation that has been checked already."""
-    with policy._acting:
-        memory = policy._memories.get(episode, {}).get(agent)
-        try:
-            output, memory = policy._source.step(
-                agent, layouts, row, memory, explore, policy._noise
-            )
-        except ValidationError as problem:
-            raise InvalidObservation(f"The policy cannot act: {problem}.") from None
-        if memory:
-            policy._memories.setdefault(episode, {})[agent] = memory
-        return output
-
-
-def reward(policy: Policy, episode: Hashable, agent: Agent, amount: float) -> None:
-    if memory := policy._memories.get(episode, {}).get(agent):
-        policy._source.reward(memory, amount)
-
-
-def reseed(policy: Policy, seed: int) -> None:
-    policy._noise.reseed(seed)
-
-
-def source_of(policy: Policy) -> _sources.Source:
-    return policy._source
-
-
-def portable(given: Any) -> Any:
-    """Reads what ``as_policy`` takes into an object that a worker on another machine can use."""
-    if isinstance(given, str | os.PathLike) and given != "random" and Path(given).is_dir():
-        return _checkpoint(Path(given))
-    return as_policy(given)
-
-
-def as_policy(given: Any, spaces: Spaces | None = None) -> Policy:
-    """Takes a ``Policy``, a path, ``"random"``, ``"module:function"`` or a function.
-
-    With ``spaces``, the policy must fit them.
-    """
-    if isinstance(given, Policy):
-        policy = given
-    elif callable(given):
-        policy = Policy(_sources.Rule(given))
-    elif hasattr(given, "stored_spaces"):
-        policy = Policy(_restore(given, spaces))
-    elif not isinstance(given, str | os.PathLike):
-        raise ConfigurationError(f"{brief(given)} is neither a policy, a path nor a function.")
-    elif (text := os.fspath(given)) == "random":
-        policy = Policy(_sources.Chance(), seed=0)
-    elif ":" in text and not Path(text).exists() and not Path(text).drive:
-        policy = Policy(_sources.Rule(_loading.load(text)))
-    else:
-        policy = Policy(_read(Path(text), spaces), Path(text))
-    if spaces is not None and (own := source_of(policy).spaces) is not None:
-        require_fit(own, spaces)
-    return policy
-
-
-def require_fit(own: Spaces, spaces: Spaces, *, is_exact: bool = False) -> None:
-    """The bounds of an observation may differ, since a network takes any number.
-
-    Unless ``is_exact`` is set, the env may also allow more actions than the policy knows.
-    """
-
-    def fits(trained: Layouts, layouts: Layouts) -> bool:
-        forms = [
-            [(f.path, f.shape, f.is_categorical and f.space) for f in each.observation.leaves]
-            + [(f.path, f.shape, f.is_continuous) for f in each.action.leaves]
-            for each in (trained, layouts)
-        ]
-        pairs = list(zip(trained.action.leaves, layouts.action.leaves, strict=False))
-        at_most = np.equal if is_exact else np.less_equal
-        return forms[0] == forms[1] and all(
-            at_most(b.low, a.low).all() and at_most(a.high, b.high).all() for a, b in pairs
-        )
-
-    for agent, layouts in spaces.layouts.items():
-        trained = own.layouts.get(own.key(agent))
-        if own.is_multi_agent != spaces.is_multi_agent or not (trained and fits(trained, layouts)):
-            given, stored = (
-                "actions in {} and observations in {}".format(*each.as_declared())
-                for each in (spaces, own)
-            )
-            raise ConfigurationError(
-                f"The policy cannot be restored for the spaces here, which have {given}. It was "
-                f"trained with {stored}. If it comes from a log, import that with --spaces."
-            )
-
-
-def _read(path: Path, spaces: Spaces | None) -> _sources.Source:
-    if path.is_file():
-        return onnx_file.read(path)
-    if not path.is_dir():
-        others = path.parent.glob("*") if path.parent.is_dir() else ()
-        raise ConfigurationError(
-            "There is no checkpoint, run or exported file at "
-            f"{path}.{nearest(path, map(str, others))}"
-        )
-    return _restore(_checkpoint(path), spaces)
-
-
-def _checkpoint(path: Path) -> "Checkpoint":
-    try:
-        from external_env.rllib.checkpoints.checkpoint import Checkpoint
-    except ImportError as error:
-        raise ConfigurationError(
-            f"A checkpoint needs Ray and torch ({error}). Turn it into a file with `external-env "
-            "export`, where they are installed."
-        ) from error
-    return Checkpoint.read(path)
-
-
-def _restore(checkpoint: "Checkpoint", spaces: Spaces | None) -> _sources.Source:
-    if spaces is None or (own := checkpoint.stored_spaces()) is None:
-        return _sources.of_checkpoint(checkpoint, spaces or checkpoint.spaces())
-    require_fit(own, spaces)
-    return _sources.of_checkpoint(checkpoint, own)
+        return Observations((), layouts, row, agent)

@@ -1,5 +1,7 @@
-"""The exported file's names and metadata, and running it with ONNX Runtime."""
+"""The exported file: its names, its metadata, and running it with ONNX Runtime."""
 
+import functools
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -7,16 +9,23 @@ from typing import Any
 import numpy as np
 
 from external_env._inference.actor import ExportedActor, ExportedPolicy
-from external_env._inference.networks import Mlp, session_of
+from external_env._inference.networks import Onnx, session_of
+from external_env._messages import describe
 from external_env._spaces import json_format
 from external_env._spaces.layout import Batch, Layout
-from external_env._spaces.spaces import Layouts, Spaces
+from external_env._spaces.spaces import Spaces
+from external_env._storage.files import require_version
 from external_env.errors import ConfigurationError
-from external_env.policy._sources import Networks
+from external_env.policy.loaded import LoadedPolicy
+from external_env.policy.networks import Forward, NetworkPolicy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "external_env"
 DISTRIBUTION = "distribution"
+
+_OF_AN_ACTOR = ("head", "action_forms", "normalize_actions", "clip_actions", "epsilon")
+# The file's digest is part of the file, and is that of the file with this in its place.
+_NO_DIGEST = "x" * 64
 
 
 def prefix(number: int, count: int) -> str:
@@ -30,94 +39,103 @@ def leaf_names(layout: Layout) -> list[str]:
 
 
 def metadata(spaces: Spaces, policy: ExportedPolicy) -> str:
-    """Describes all that is not in the graph.
-
-    It is needed only to draw actions, and to check values.
-    """
-    described = {
-        "format_version": FORMAT_VERSION,
-        "spaces": json_format.to_json(spaces),
-        "policy_of_agent": policy.actor_of_agent,
-        "policies": [
-            {
-                "head": actor.head,
-                "action_forms": actor.action_forms,
-                "normalize_actions": actor.normalize_actions,
-                "clip_actions": actor.clip_actions,
-                "epsilon": actor.epsilon,
-                "initial_state": [state[0].tolist() for state in actor.initial_state],
-            }
-            for actor in policy.actors
-        ],
-    }
-    return json.dumps(described)
+    """Describes what is not in the graph, and is needed to draw actions and to check values."""
+    policies = [
+        {name: getattr(actor, name) for name in _OF_AN_ACTOR}
+        | {"initial_state": [state[0].tolist() for state in actor.initial_state]}
+        for actor in policy.actors
+    ]
+    return json.dumps(
+        {
+            "format_version": FORMAT_VERSION,
+            "sha256": _NO_DIGEST,
+            "spaces": json_format.to_json(spaces),
+            "policy_of_agent": policy.actor_of_agent,
+            "policies": policies,
+        }
+    )
 
 
-class OnnxFile(Networks):
-    def __init__(self, graph: bytes, described: dict[str, Any]) -> None:
-        own = described["policies"]
-        actors = [
-            ExportedActor(
-                [], Mlp([]), each["head"], each["action_forms"], each["normalize_actions"],
-                each["clip_actions"], explore=False, epsilon=each["epsilon"], version=0,
+def with_digest(graph: bytes) -> bytes:
+    return _with_digest(graph, _NO_DIGEST, hashlib.sha256(graph).hexdigest())
+
+
+def _with_digest(graph: bytes, old: str, new: str) -> bytes:
+    return graph.replace(f'"sha256": "{old}"'.encode(), f'"sha256": "{new}"'.encode(), 1)
+
+
+class FilePolicy(NetworkPolicy):
+    """Its graph holds the preprocessing too, and so takes each leaf of an observation as it is."""
+
+    def __init__(self, graph: bytes, origin: object = "The file") -> None:
+        self._graph, (self._session, _) = graph, session_of(graph)
+        described = json.loads(self._session.get_modelmeta().custom_metadata_map[METADATA_KEY])
+        require_version(origin, described["format_version"], FORMAT_VERSION)
+        is_vouched_for = described["format_version"] > 1 or "sha256" in described
+        if is_vouched_for and graph != with_digest(
+            _with_digest(graph, described["sha256"], _NO_DIGEST)
+        ):
+            raise ConfigurationError(
+                f"{origin} is damaged: it differs from what was exported. Copy or export it again."
             )
-            for each in own
-        ]  # fmt: skip
         spaces = json_format.from_json(described["spaces"])
-        super().__init__(spaces, actors, described["policy_of_agent"])
-        self._graph = graph
-        self._initial_states = [
-            [np.array([s], np.float32) for s in each["initial_state"]] for each in own
-        ]
+        numbers = described["policy_of_agent"]
+        self._layouts = dict(zip(numbers, spaces.layouts.values(), strict=True))
+        actors = list(map(_actor, described["policies"]))
         # ONNX Runtime wants every input, also those of the policies that are not asked.
         self._idle: dict[str, np.ndarray] = {}
-        for agent, number in self.actor_of_agent.items():
-            layouts = spaces.layouts[agent]
+        for number, layouts in self._layouts.items():
             leaves = layouts.observation.leaves
             row = [np.clip(np.zeros((1, *f.shape), f.dtype), f.low, f.high) for f in leaves]
-            self._idle |= self._inputs(number, layouts, row, None)
+            self._idle |= self._inputs(number, row, actors[number].initial_state)
+        super().__init__(spaces, ExportedPolicy(0, actors, numbers))
 
-    def outputs(
-        self, number: int, layouts: Layouts, rows: Batch, state: Any
-    ) -> tuple[np.ndarray, Batch]:
-        (outputs,), state = self.run(number, layouts, rows, state, [DISTRIBUTION])
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._graph,)
+
+    export = LoadedPolicy.export
+
+    def run(self, number: int, names: list[str], values: Batch, state: Batch) -> Batch:
+        """Returns these outputs of one policy, followed by its next state."""
+        wanted = [*names, *(f"state_out_{i}" for i in range(len(state)))]
+        results: Batch = self._session.run(
+            [prefix(number, len(self._layouts)) + name for name in wanted],
+            self._idle | self._inputs(number, values, state),
+        )
+        return results
+
+    def _forward_of(self, number: int, actor: ExportedActor) -> Forward:
+        return functools.partial(self._forward, number)
+
+    def _forward(self, number: int, values: Batch, state: Batch) -> tuple[np.ndarray, Batch]:
+        outputs, *state = self.run(number, [DISTRIBUTION], values, state)
         return outputs, state
 
-    def run(
-        self, number: int, layouts: Layouts, rows: Batch, state: Any, names: list[str]
-    ) -> tuple[Batch, Batch]:
-        """Returns these outputs of one policy, and its next state."""
-        states = [f"state_out_{i}" for i in range(len(self._initial_states[number]))]
-        wanted = [prefix(number, len(self.actors)) + name for name in (*names, *states)]
-        given = self._idle | self._inputs(number, layouts, rows, state)
-        results = session_of(self._graph)[0].run(wanted, given)
-        return results[: len(names)], results[len(names) :]
-
-    def _inputs(
-        self, number: int, layouts: Layouts, rows: Batch, state: Any
-    ) -> dict[str, np.ndarray]:
-        if state is None:
-            state = [each.repeat(len(rows[0]), 0) for each in self._initial_states[number]]
-        named = dict(zip(leaf_names(layouts.observation), rows, strict=True))
+    def _inputs(self, number: int, values: Batch, state: Batch) -> dict[str, np.ndarray]:
+        layout = self._layouts[number].observation
+        # An env's spaces may have other types than those that the policy was trained on.
+        named = {
+            name: rows.astype(leaf.dtype, copy=False)
+            for name, leaf, rows in zip(leaf_names(layout), layout.leaves, values, strict=True)
+        }
         named |= {f"state_in_{i}": each for i, each in enumerate(state)}
-        return {prefix(number, len(self.actors)) + name: each for name, each in named.items()}
+        return {prefix(number, len(self._layouts)) + name: each for name, each in named.items()}
 
 
-def read(path: Path) -> OnnxFile:
+def _actor(described: dict[str, Any]) -> ExportedActor:
+    network = Onnx(b"", {}, [np.array([each], np.float32) for each in described["initial_state"]])
+    own = {name: described[name] for name in _OF_AN_ACTOR}
+    return ExportedActor([], network, **own, explore=False, version=0)
+
+
+def read(path: Path) -> FilePolicy:
     try:
-        graph = path.read_bytes()
-        described = json.loads(
-            session_of(graph)[0].get_modelmeta().custom_metadata_map[METADATA_KEY]
-        )
-        if described["format_version"] <= FORMAT_VERSION:
-            return OnnxFile(graph, described)
+        policy = FilePolicy(graph := path.read_bytes(), path)
     except ConfigurationError:
         raise
     except Exception as error:  # ONNX Runtime has error classes of its own.
         raise ConfigurationError(
-            f"{path} is not a file from `external-env export` ({type(error).__name__}: {error})."
+            f"{path} is damaged, or is not a file from `external-env export` ({describe(error)})."
         ) from error
-    raise ConfigurationError(
-        f"{path} has format version {described['format_version']}, and this release reads up to "
-        f"{FORMAT_VERSION}. Upgrade external-env."
-    )
+    policy.name = f"{path}, sha256 {hashlib.sha256(graph).hexdigest()[:12]}"
+    return policy

@@ -1,7 +1,8 @@
 """Runners that let RLlib sample an ``ExternalEnv``, and algorithms to go with them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from external_env._importing import lazy_names
 from external_env._ray.private import private_ray
 from external_env.rllib.dqn import DQN, DQNConfig
 from external_env.rllib.env_runner import ExternalEnvRunner
@@ -37,10 +38,5 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # On first use, so that the new API stack will still work once RLlib has removed the old one.
-    if name == "ExternalRolloutWorker":
-        from external_env.rllib import rollout_worker
-
-        return rollout_worker.ExternalRolloutWorker
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# On first use, so that the new API stack will still work once RLlib has removed the old one.
+__getattr__ = lazy_names(__name__, {".rollout_worker": "ExternalRolloutWorker"})

@@ -1,7 +1,7 @@
 """The runner for one agent on RLlib's new API stack."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from gymnasium.vector.utils import batch_space
@@ -75,13 +75,16 @@ class Serving(EnvRunner):
         _compat.seed_runner(config, kwargs.get("worker_index") or 0)
         if is_trainers_own(config, kwargs):
             warn_of_faults(config, Networks(config, "new"))
-        super().__init__(config=config, **kwargs)
-        if self.module is None:
-            raise ConfigurationError(
-                "RLlib could build no RLModule for this config and these spaces. Start from an "
-                "algorithm's config, such as PGConfig(), and check that it supports the spaces."
-            )
-        self._introduce()
+        with ExitStack() as on_failure:
+            on_failure.callback(self.stop)
+            super().__init__(config=config, **kwargs)
+            if self.module is None:
+                raise ConfigurationError(
+                    "RLlib could build no RLModule for this config and these spaces. Start from an "
+                    "algorithm's config, such as PGConfig(), and check that it supports the spaces."
+                )
+            self._introduce()
+            on_failure.pop_all()
 
     def make_env(self) -> None:
         """Closes the env, if there is one, and builds another."""
@@ -99,7 +102,7 @@ class Serving(EnvRunner):
             Networks(self.config, "new"),
             make_policy=self._make_policy,
             weights_version=lambda: internals.weights_version(self),
-            export_policy=lambda for_one_row: self._exporter.export(sampling, for_one_row),
+            export_policy=lambda: self._exporter.export(sampling),
         )
         if earlier is not None:
             sampling.progress = earlier.progress

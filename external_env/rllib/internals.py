@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ray.experimental import internal_kv
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 
@@ -26,6 +25,7 @@ USED = {
             "_env_to_module_connector _module_to_env_connector _learner_connector _model_config "
             "_model_config_auto_includes"
         ),
+        "algorithms.impala.impala:IMPALA": "_pre_queue_episode_refs",
         "core.learner.learner:Learner": "_learner_connector _update",
         "connectors.env_to_module:MeanStdFilter": "_filters _init_new_filters _update_stats",
         "connectors.module_to_env:NormalizeAndClipActions": "_action_space_struct",
@@ -67,16 +67,6 @@ def missing_names(stack: str) -> list[str]:
             if not (hasattr(cls, name) or f"self.{name}" in source)
         ]
     return missing
-
-
-def publish(key: str, text: str) -> None:
-    """Stores a text where every process of the Ray cluster can read it."""
-    internal_kv._internal_kv_put(key, text, overwrite=True)
-
-
-def published(key: str) -> bytes | None:
-    stored: bytes | None = internal_kv._internal_kv_get(key)
-    return stored
 
 
 def count_writes(networks: Iterable[Any]) -> int:

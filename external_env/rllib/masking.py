@@ -9,7 +9,6 @@ from ray.rllib.core.columns import Columns
 from external_env._inference.distributions import RULED_OUT
 from external_env.rllib.modules import APPORLModule, Batch, DQNRLModule, PPORLModule
 
-MASK = "action_mask"
 Q_VALUES = "qf_preds"
 
 

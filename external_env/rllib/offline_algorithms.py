@@ -11,13 +11,13 @@ from typing import Any
 
 from gymnasium.spaces import Box
 from ray.rllib.algorithms import bc, cql, marwil, sac
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.cql.torch.cql_torch_learner import CQLTorchLearner
 from ray.rllib.algorithms.cql.torch.default_cql_torch_rl_module import DefaultCQLTorchRLModule
 from ray.rllib.algorithms.marwil.torch.marwil_torch_learner import MARWILTorchLearner
 from ray.rllib.connectors.learner import GeneralAdvantageEstimation
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from external_env.rllib.algorithms.base import ServedAlgorithm
 from external_env.rllib.algorithms.configs import ScalingConfig
 from external_env.rllib.algorithms.replay import ReplayConfig, Replaying
 from external_env.rllib.algorithms.training_step import sample_episodes, sync_weights, update
@@ -33,7 +33,7 @@ from external_env.rllib.modules import BCRLModule, MARWILRLModule, SACRLModule
 _REMEMBERED_BATCHES = 100
 
 
-class _LearnsFromReplay(Algorithm):
+class _LearnsFromReplay(ServedAlgorithm):
     def setup(self, config: Any) -> None:
         super().setup(config)
         self._earlier: deque[list[Any]] = deque(maxlen=_REMEMBERED_BATCHES)

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -117,7 +118,12 @@ def shared_policy(*_: Any, **__: Any) -> str:
 
 
 def own_policy(agent: Any, *_: Any, **__: Any) -> str:
-    return str(agent)
+    return policy_id(agent)
+
+
+def policy_id(name: object) -> str:
+    """A policy's id is a folder's name in a checkpoint, so what that cannot hold is %-encoded."""
+    return re.sub(r'[<>:"/\\|?*\x00-\x1f]|^\.', lambda c: f"%{ord(c[0]):02X}", str(name)) or "%"
 
 
 def policy_by_pattern(patterns: dict[str, list[str]], agent: Any, *_: Any, **__: Any) -> str:

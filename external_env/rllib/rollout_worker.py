@@ -138,7 +138,7 @@ class ExternalRolloutWorker(RolloutWorker):
                 self, sampling, self._acting, self._episode_metrics.append
             ),
             weights_version=lambda: self._acting.version(),
-            export_policy=lambda for_one_row: exporter.export(for_one_row),
+            export_policy=lambda: exporter.export(),
         )
         if earlier is not None:
             sampling.progress = earlier.progress

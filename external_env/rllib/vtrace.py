@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ray
 from ray.rllib.algorithms import appo, impala
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
@@ -37,7 +38,14 @@ class APPOConfig(VTraceConfig, appo.APPOConfig):
         return APPOLearner
 
 
-class IMPALA(NeedsOwnActions, impala.IMPALA):
+class _VTrace(NeedsOwnActions):
+    def _pre_queue_episode_refs(self, episode_refs: list[Any], package_size: int) -> Any:
+        """An idle runner answers with no episodes, which RLlib would count as a full sample."""
+        pairs = zip(episode_refs, ray.get(episode_refs), strict=True)
+        return super()._pre_queue_episode_refs([ref for ref, own in pairs if own], package_size)
+
+
+class IMPALA(_VTrace, impala.IMPALA):
     """Learns while its runners go on sampling, and corrects for their older weights."""
 
     @classmethod
@@ -53,7 +61,7 @@ class IMPALA(NeedsOwnActions, impala.IMPALA):
         return IMPALAPolicy
 
 
-class APPO(NeedsOwnActions, appo.APPO):
+class APPO(_VTrace, appo.APPO):
     """IMPALA with PPO's clipped update."""
 
     @classmethod

@@ -4,8 +4,9 @@ Names are imported on first use, since pytest loads this package in everybody's 
 Hypothesis strategies are in ``external_env.testing.strategies``.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from external_env._importing import lazy_names
 
 if TYPE_CHECKING:
     from external_env.testing._checks import check_adapter, check_recording, check_serving_env
@@ -36,17 +37,13 @@ __all__ = [
     "check_serving_env",
 ]
 
-_HOMES = {
-    "_checks": ("check_adapter", "check_recording", "check_serving_env"),
-    "_learning": ("assert_learns",),
-    "_report": ("ConformanceError", "Report", "Result", "Status", "SuspectWarning"),
-    "_rig": ("Rig", "SampledStep"),
-    "_suites": ("AdapterSuite", "ServingEnvSuite"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "._checks": "check_adapter check_recording check_serving_env",
+        "._learning": "assert_learns",
+        "._report": "ConformanceError Report Result Status SuspectWarning",
+        "._rig": "Rig SampledStep",
+        "._suites": "AdapterSuite ServingEnvSuite",
+    },
+)

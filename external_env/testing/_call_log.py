@@ -95,11 +95,11 @@ class CallFollower(Protocol):
 class CallLog:
     """A ``CallHook``.
 
-    It calls ``on_full`` when it has ``max_calls`` calls, or the driver enough.
+    It calls ``on_full`` when it has ``max_calls`` calls, or the control enough.
     """
 
     def __init__(self, max_calls: int, on_full: Callable[[], object]) -> None:
-        self.driver: CallFollower | None = None
+        self.control: CallFollower | None = None
         self.is_full = self.keeps_later_calls = False
         self.entries: list[Entry] = []
         self.refused_after_close: list[Entry] = []
@@ -126,13 +126,13 @@ class CallLog:
         is_kept = self.keeps_later_calls or not self.is_full
         if is_kept and len(self.entries) < 2 * self._max_calls:
             self.entries.append(entry)
-        if len(self.entries) >= self._max_calls or (self.driver and self.driver.has_enough):
+        if len(self.entries) >= self._max_calls or (self.control and self.control.has_enough):
             self.is_full = True
             self._on_full()
         try:
             result = make(**arguments)
-            if self.driver is not None:
-                result = self.driver.follow(entry, result)
+            if self.control is not None:
+                result = self.control.follow(entry, result)
         except BaseException as error:
             entry.error = error
             if isinstance(error, EnvClosed):

@@ -13,12 +13,13 @@ from external_env._core.hooks import hook_of_new_envs
 from external_env._core.policy import FunctionPolicy
 from external_env._core.records import Observations
 from external_env._spaces.layout import Batch
+from external_env._spaces.sampling import MASK
 from external_env._spaces.spaces import Spaces
-from external_env.env import ExternalEnv, require_external_env, serve_with, state_of
+from external_env.env import ExternalEnv, drive, require_external_env, state_of
 from external_env.errors import ConfigurationError, ExternalEnvWarning, ServingFinished
 from external_env.multi_agent import ExternalMultiAgentEnv
 from external_env.testing._call_log import CallLog, Entry, callers_location
-from external_env.testing._driver import Chooser, RunControl
+from external_env.testing._control import Chooser, RunControl
 from external_env.testing._reported import ReportedEpisode, reported_episodes
 from external_env.testing._rig import Rig, SampledStep
 
@@ -34,7 +35,7 @@ _MOST_OBSERVED_BYTES = 2**28
 class CheckRun:
     """One run of a new env.
 
-    The first five fields say how it is made, and the rest what happened.
+    The first six fields say how it is made, and the rest what happened.
     """
 
     choose: Chooser | None
@@ -43,6 +44,7 @@ class CheckRun:
     stack: str | None = None
     """The API stack whose runner samples the env, or ``None`` for a fast run without RLlib."""
     batch_mode: str = "truncate_episodes"
+    mask: str = MASK
     env: ExternalEnv | None = None
     batches: list[list[SampledStep]] = field(default_factory=list)
     swallowed_logs: list[Entry] = field(default_factory=list)
@@ -68,13 +70,13 @@ class CheckRun:
         return state_of(self.env).spaces
 
     @property
-    def driver(self) -> RunControl:
-        assert isinstance(self.log.driver, RunControl)
-        return self.log.driver
+    def control(self) -> RunControl:
+        assert isinstance(self.log.control, RunControl)
+        return self.log.control
 
     @property
     def is_stuck(self) -> bool:
-        return self.timed_out and self.driver.num_steps < FRAGMENT_LENGTH
+        return self.timed_out and self.control.num_steps < FRAGMENT_LENGTH
 
     @property
     def is_hopeless(self) -> bool:
@@ -98,7 +100,7 @@ class CheckRun:
     def sampler_for(self, env: ExternalEnv) -> Callable[[], object]:
         """Returns the function that serves the env until it has enough or the env is closed."""
         if self.stack is None:
-            return lambda: serve_with(env, FunctionPolicy(_placeholders))
+            return lambda: drive(env, FunctionPolicy(_placeholders))
         rig = Rig(
             env,
             self.stack,
@@ -126,7 +128,7 @@ class CheckRun:
             env = require_external_env(built[0])
             if state_of(env).hook is not self.log:
                 raise ConfigurationError("The env was built before the factory was called.")
-            self._drive(state_of(env).spaces)
+            self._take_control(state_of(env).spaces)
             sample = self.sampler_for(env)
         except ConfigurationError as error:
             self.error = error
@@ -135,33 +137,33 @@ class CheckRun:
         self.env = env
         return sample
 
-    def _drive(self, spaces: Spaces) -> None:
+    def _take_control(self, spaces: Spaces) -> None:
         step_bytes = max(
             sum(leaf.size * leaf.dtype.itemsize for leaf in layouts.observation.leaves)
             for layouts in spaces.layouts.values()
         )
         most_steps = max(3 * FRAGMENT_LENGTH, _MOST_OBSERVED_BYTES // step_bytes)
-        driver = RunControl(
+        control = RunControl(
             spaces, self.choose, lambda d: d.num_steps >= most_steps or self.is_enough(d)
         )
         for entry in list(self.log.entries):  # The constructor may have started episodes.
             if entry.error is None and entry.name == "start_episode" and entry.result is not None:
-                driver.follow(entry, entry.result)
-        self.log.driver = driver
+                control.follow(entry, entry.result)
+        self.log.control = control
 
     def _sample(self, sample: Callable[[], object]) -> None:
         try:
-            sample()
+            has_loop_ended = sample() is False
         except ServingFinished:
-            self.loop_returned = not (self._is_over.is_set() or self.timed_out)
+            has_loop_ended = True
         except BaseException as error:
-            self.error = error
-        finally:
-            self._is_over.set()
+            self.error, has_loop_ended = error, False
+        self.loop_returned = has_loop_ended and not (self._is_over.is_set() or self.timed_out)
+        self._is_over.set()
 
 
 def _placeholders(observations: Observations) -> Batch:
-    """Returns actions that the driver then replaces."""
+    """Returns actions that the control then replaces."""
     rows = len(observations.episode_ids)
     return [
         np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in observations.layouts.action.leaves

@@ -10,11 +10,12 @@ from typing import Any
 import gymnasium as gym
 
 from external_env import _loading
+from external_env._spaces.sampling import MASK, require_mask
 from external_env.env import ExternalEnv, state_of
 from external_env.errors import ConfigurationError
-from external_env.policy._policy import as_policy
+from external_env.policy.loading import load_policy
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import Chooser, RandomChooser, RunControl, following
+from external_env.testing._control import Chooser, RandomChooser, RunControl, following
 from external_env.testing._probe import Probes
 from external_env.testing._recorded import read_recording
 from external_env.testing._replay import Replays
@@ -53,6 +54,7 @@ def check_serving_env(
     timeout_s: float = 10.0,
     max_steps: int = 5000,
     endless: bool = False,
+    mask: str = MASK,
 ) -> Report:
     """Checks that a serving env follows the protocol, and that its data can be learned from.
 
@@ -74,6 +76,7 @@ def check_serving_env(
         timeout_s: How long one run may take. All the repeated runs together get as long again.
         max_steps: An episode must end within about this many steps.
         endless: The episodes are not meant to end.
+        mask: The key of the observation that says which actions are allowed.
 
     Returns:
         A report with a result for each rule.
@@ -88,19 +91,22 @@ def check_serving_env(
     _require_arguments(make, stacks, timeout_s)
     _require_steps(steps)
     require_reasons(expect, SERVING_RULES)
-    choose = RandomChooser() if policy is None else following(as_policy(policy))
+    choose = (
+        RandomChooser(mask=mask) if policy is None else following(load_policy(policy, mask=mask))
+    )
 
     def build(seed: int) -> Any:
-        return _loading.build_alone(make, seed, env_config)
+        return _loading.build_env(make, seed, env_config)
 
-    first = CheckRun(choose, sampling_limit(steps, max_steps, endless), timeout_s)
-    first.run(lambda: build(0))
+    first = CheckRun(choose, sampling_limit(steps, max_steps, endless), timeout_s, mask=mask)
+    if first.run(lambda: build(0)).env is not None:
+        require_mask(first.spaces, mask)
     findings = list(protocol.check(first))
     if not first.is_hopeless:
         # Many long episodes side by side would keep a runner from filling a batch of whole ones.
         is_fleet = _is_fleet(first, max_steps)
         modes = _MODES[:1] if endless or is_fleet else _MODES
-        findings += [passed("episodes-fill")] * (is_fleet and first.driver.num_ended > 0)
+        findings += [passed("episodes-fill")] * (is_fleet and first.control.num_ended > 0)
         for run in _on_runners(lambda: build(0), choose, stacks, modes, timeout_s, max_steps):
             findings += protocol.check(run)
     if first.env is not None:
@@ -113,11 +119,11 @@ def check_serving_env(
 def sampling_limit(
     steps: int | None, max_steps: int, endless: bool
 ) -> Callable[[RunControl], bool]:
-    def is_enough(driver: RunControl) -> bool:
-        has_episodes = steps or endless or driver.num_ended >= _ENOUGH_EPISODES
-        is_overdue = driver.longest > max_steps and not driver.num_ended
+    def is_enough(control: RunControl) -> bool:
+        has_episodes = steps or endless or control.num_ended >= _ENOUGH_EPISODES
+        is_overdue = control.longest > max_steps and not control.num_ended
         wanted = steps or _DEFAULT_STEPS
-        return driver.num_steps >= wanted * (1 if has_episodes or is_overdue else _LONGER)
+        return control.num_steps >= wanted * (1 if has_episodes or is_overdue else _LONGER)
 
     return is_enough
 
@@ -142,9 +148,11 @@ def check_data(first: CheckRun, build: Callable[[int], Any], *, is_seeded: bool)
         and not (first.is_hopeless or any(map(rewards.has_signal, groups)))
     ):
         # Rare rewards may be found by a longer run that holds each action for a while.
-        steps = _LONGER * min(first.driver.num_steps, _DEFAULT_STEPS)
+        steps = _LONGER * min(first.control.num_steps, _DEFAULT_STEPS)
         longer = CheckRun(
-            RandomChooser(is_sticky=True), lambda d: d.num_steps >= steps, first.timeout_s
+            RandomChooser(is_sticky=True, mask=first.mask),
+            lambda d: d.num_steps >= steps,
+            first.timeout_s,
         )
         if longer.run(lambda: build(0)).env and any(map(rewards.has_signal, _groups(longer))):
             settled = "rewards-present", "rewards-vary"
@@ -181,7 +189,7 @@ def check_adapter(
 
     def build() -> Any:
         probes.append(Probes(action_space))
-        return _loading.build_adapter(wrap, probes[-1].make, 0)
+        return _loading.build_env(wrap, 0, None, probes[-1].make)
 
     for run in _on_runners(build, None, stacks, _MODES, timeout_s, _ADAPTER_STEPS):
         probes[-1].retire()
@@ -255,9 +263,9 @@ def _groups(run: CheckRun) -> list[Steps]:
 
 
 def _is_fleet(run: CheckRun, max_steps: int) -> bool:
-    driver = run.driver
-    is_slow_to_end = (driver.steps_at_first_end or max_steps) > max_steps / 2
-    is_shared = driver.num_steps >= 2 * driver.longest and driver.longest <= max_steps
+    control = run.control
+    is_slow_to_end = (control.steps_at_first_end or max_steps) > max_steps / 2
+    is_shared = control.num_steps >= 2 * control.longest and control.longest <= max_steps
     return is_slow_to_end and is_shared and not endings.left_open(run.reported)
 
 

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from external_env import _loading
-from external_env.env import ExternalEnv
+from external_env.env import ExternalEnv, drive, state_of
 from external_env.errors import ConfigurationError, ServingFinished
+from external_env.policy.loading import load_policy
 from external_env.rllib import private_ray, recipe
 from external_env.rllib.algorithms.iterations import Goal, iterations, stop_serving
 from external_env.rllib.checkpoints.checkpoint import Checkpoint
-from external_env.rllib.runners.sampling import Progress, sampling_of
+from external_env.rllib.runners.progress import Progress
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import RandomChooser
+from external_env.testing._control import RandomChooser
 
 _SCORED_EPISODES = 100
 # The trained policy must lead by so many standard errors.
@@ -73,7 +74,7 @@ def assert_learns(
         raise ConfigurationError("Pass stop_return, score or both, to say what counts as learning.")
 
     def build(own_seed: int) -> Any:
-        return _loading.build_alone(make, own_seed, env_config)
+        return _loading.build_env(make, own_seed, env_config)
 
     class Creator:  # RLlib takes a class, but no function.
         def __new__(cls, context: Any) -> Any:
@@ -147,18 +148,16 @@ class _ScoringRun(CheckRun):
         self, checkpoint: Checkpoint | None, score: Callable[[Any], float], timeout_s: float
     ) -> None:
         choose = None if checkpoint else RandomChooser()
-        super().__init__(choose, lambda driver: driver.num_ended >= _SCORED_EPISODES, timeout_s)
+        super().__init__(choose, lambda control: control.num_ended >= _SCORED_EPISODES, timeout_s)
         self._checkpoint, self._score = checkpoint, score
         self._scores: list[float] = []
 
     def sampler_for(self, env: ExternalEnv) -> Callable[[], object]:
-        self.driver.on_end = lambda: self._scores.append(float(self._score(env)))
+        self.control.on_end = lambda: self._scores.append(float(self._score(env)))
         if self._checkpoint is None:
             return super().sampler_for(env)
-        serve: Callable[[], object] = sampling_of(
-            self._checkpoint.runner(env, explore=False)
-        ).serve_only
-        return serve
+        policy = load_policy(self._checkpoint, state_of(env).spaces)
+        return lambda: drive(env, policy)
 
     def scores(self, build: Callable[[], Any]) -> np.ndarray:
         if self.run(build).error is not None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from external_env._spaces.layout import Layout, Value
-from external_env._spaces.sampling import action_mask
+from external_env._spaces.sampling import allowed_actions
 from external_env._spaces.spaces import Agent, Layouts, Spaces
 from external_env.errors import ActionTimeout
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import Chooser, Place, RunControl
+from external_env.testing._control import Chooser, Place, RunControl
 from external_env.testing._reported import ReportedEpisode, ReportedStep
 
 Key = tuple[int, Agent]
@@ -75,13 +75,19 @@ class Replays:
             has_differed |= not is_same(layouts.observation, step.observation, observation)
             action = change(place, layouts, observation, step.action) if change else step.action
             for candidate in action, step.action:
-                if is_allowed(layouts, observation, candidate):
+                if self.is_allowed(layouts, observation, candidate):
                     return layouts.action.value(layouts.action.batch(candidate))
             return self.choose(place, layouts, observation)
 
         return self.run(
-            choose, lambda driver: driver.num_steps >= steps or (until_differs and has_differed)
+            choose, lambda control: control.num_steps >= steps or (until_differs and has_differed)
         )
+
+    def is_allowed(self, layouts: Layouts, observation: Value, action: Value) -> bool:
+        if (mask := allowed_actions(layouts.action, observation, self.first.mask)) is None:
+            return True
+        picks = np.ravel(layouts.action.batch(action)[0] - layouts.action.leaves[0].low)
+        return all(0 <= i < len(own) and own[i] for own, i in zip(mask, picks, strict=True))
 
     def differences(self, run: CheckRun) -> dict[Key, Difference]:
         """Compares with the first run, as far as both went."""
@@ -139,10 +145,3 @@ def difference(spaces: Spaces, one: ReportedEpisode, other: ReportedEpisode) -> 
 def is_same(layout: Layout, one: Value, other: Value) -> bool:
     pairs = zip(layout.split(one), layout.split(other), strict=True)
     return all(np.asarray(a, float).tobytes() == np.asarray(b, float).tobytes() for a, b in pairs)
-
-
-def is_allowed(layouts: Layouts, observation: Value, action: Value) -> bool:
-    if (mask := action_mask(layouts, observation)) is None:
-        return True
-    picks = np.ravel(layouts.action.batch(action)[0] - layouts.action.leaves[0].low)
-    return all(0 <= i < len(own) and own[i] for own, i in zip(mask, picks, strict=True))

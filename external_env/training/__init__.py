@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from external_env.training.launch import execute, plan_training, summary
+from external_env.training.launch import open_run
 from external_env.training.settings import gather
 
 __all__ = ["train"]
@@ -38,16 +38,11 @@ def train(
         >>> result = train(serving="plant:Plant", lr=3e-4, max_steps=20_000)
         >>> policy = Policy.load(result["checkpoint"])
     """
-    file, folder, source, steps = (
-        Path(each) if each else None for each in (config, out, resume, record)
-    )
+    file, folder, source = (Path(each) if each else None for each in (config, out, resume))
     named = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
-    given, of_job = gather(file, (), named)
-    run, resumed, own, job = plan_training(given, of_job | {"record": steps}, folder, source)
-    try:
-        outcome = execute(run, resumed, own, job)
-        if outcome.error is not None:
-            raise outcome.error
-        return summary(run, own, outcome)
-    finally:
-        own.unlock()
+    given = gather(file, (), named) | {"record": record and os.fspath(record)}
+    with open_run(given, folder, source) as opened:
+        result = opened.train()
+    if result.error is not None:
+        raise result.error
+    return result.as_json()

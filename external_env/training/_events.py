@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tree
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
-from external_env.rllib.runners.sampling import Progress
-from external_env.training.folder import Run
+from external_env.rllib.algorithms.figures import learner_statistics
+from external_env.rllib.runners.progress import Progress
+from external_env.training.record import Row, Run
 
 _SECONDS_BETWEEN_FLUSHES = 2.0
 
@@ -31,8 +31,10 @@ class Events:
         self._writer: Any = None
         self._flushed = -math.inf
 
-    def add_iteration(self, run: Run, progress: Progress, result: Mapping[str, Any]) -> None:
-        now, before = run.history[-1], run.history[max(0, len(run.history) - 2)]
+    def add_iteration(
+        self, run: Run, before: Row, progress: Progress, result: Mapping[str, Any]
+    ) -> None:
+        now = run.history[-1]
         whose = "logged_" * (run.logged_share == 1)
         scalars: dict[str, Any] = {
             f"episodes/{whose}mean_return": now.mean_return,
@@ -45,11 +47,8 @@ class Events:
             f"info/{key}": total / count for key, (total, count) in progress.info_sums.items()
         }
         progress.info_sums.clear()
-        learners = result.get("learners") or result.get("info", {}).get("learner", {})
-        for path, value in tree.flatten_with_path(learners):
-            names = [str(name) for name in path if name not in ("default_policy", "learner_stats")]
-            if path and not str(path[0]).startswith("__"):
-                scalars["/".join(["learner", *names])] = value
+        for policy, path, value in learner_statistics(result):
+            scalars["/".join(["learner", *[policy] * (policy != "default_policy"), *path])] = value
         self.add(now.steps, scalars)
 
     def add(self, steps: int, scalars: Mapping[str, Any]) -> None:

@@ -18,11 +18,13 @@ from ray.rllib.models import MODEL_DEFAULTS
 from ray.rllib.policy.policy import PolicySpec
 
 from external_env import _loading
+from external_env._importing import load
 from external_env._messages import brief, nearest
 from external_env._spaces.spaces import Spaces
 from external_env.errors import ConfigurationError
 from external_env.rllib import internals, recipe
-from external_env.rllib.recipes import own_policy, policy_by_pattern
+from external_env.rllib.checkpoints.warm_start import WarmStart
+from external_env.rllib.recipes import own_policy, policy_by_pattern, policy_id
 from external_env.training.settings import OWN_KEYS, Settings, as_bool, merge, spelled
 
 # RLlib gives this value to a setting that it no longer reads.
@@ -41,12 +43,15 @@ _RANGES = {
     **dict.fromkeys(["gamma", "lambda_", "tau", "epsilon"], (0, 1)),
     **dict.fromkeys(["lr", "actor_lr", "critic_lr", "alpha_lr", "clip_param"], (0, math.inf)),
 }
+# These options mean the same on both API stacks.
+_SHAPE = ("fcnet_hiddens", "fcnet_activation")
+_DQN_SHAPE = ("dueling", "hiddens", "num_atoms", "v_min", "v_max")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _RENAMED = {"framework": "framework_str", "callbacks": "callbacks_class"}
 _TAKE_CODE = ("callbacks_class", "custom_evaluation_function")
 
 
-def config_for(settings: Settings, spaces: Spaces, max_steps: int | None = None) -> Any:
+def config_for(settings: Settings, spaces: Spaces) -> Any:
     config = recipe(
         settings.algo,
         stack=settings.stack,
@@ -55,7 +60,7 @@ def config_for(settings: Settings, spaces: Spaces, max_steps: int | None = None)
         masked=settings.masked,
         normalize=settings.normalize is not False,
         scale_rewards=settings.scale_rewards is not False,
-        max_steps=max_steps,
+        max_steps=settings.max_steps,
     )
     config.env_runners(num_env_runners=settings.runners).debugging(log_level="ERROR")
     config.learners(num_aggregator_actors_per_learner=settings.aggregators)
@@ -68,6 +73,38 @@ def config_for(settings: Settings, spaces: Spaces, max_steps: int | None = None)
         if (v := getattr(settings, n)) is not None
     }
     return config.environment(_loading.NamedServing, env_config=named)
+
+
+def like_source(settings: Settings, start: WarmStart) -> Settings:
+    """Returns the settings with ``init_from``'s network and scaling by default."""
+    source = start.config
+    is_old = not source.enable_rl_module_and_learner
+    is_same_stack = is_old == (settings.stack == "old")
+    own = source.model if is_old else source.model_config
+    if is_old and hasattr(source, "policy_model_config"):
+        own = source.policy_model_config
+    model = {"fcnet_hiddens": [256, 256], "fcnet_activation": "tanh"}
+    model |= {name: own[name] for name in _SHAPE if name in own}
+    model |= model_of(source) if is_same_stack else {}
+    is_scaled = start.is_normalized
+    if settings.normalize not in (None, is_scaled):
+        how, flag = ("with", "--no-normalize") if is_scaled else ("without", "--normalize")
+        raise ConfigurationError(
+            f"The policy in {settings.init_from} was trained {how} --normalize, and would act "
+            f"differently with {flag}. Leave that out."
+        )
+    rllib = merge({"model": model}, settings.rllib)
+    for name in "normalize_actions", "clip_actions":
+        rllib.setdefault(name, getattr(source, name))
+    scale_rewards = settings.scale_rewards
+    if type(source).__name__.lower() == f"{settings.algo}config" and is_same_stack:
+        for name in _DQN_SHAPE if settings.algo == "dqn" else ():
+            rllib.setdefault(name, getattr(source, name))
+        if settings.algo in ("dqn", "sac") and scale_rewards is None:
+            scale_rewards = source.get("scale_rewards", False)  # So its action values hold.
+    return dataclasses.replace(
+        settings, normalize=is_scaled, scale_rewards=scale_rewards, rllib=rllib
+    )
 
 
 def apply(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,7 +121,7 @@ def apply(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
         elif name not in known:
             raise _unknown(key, known, config)
         elif name in _TAKE_CODE and isinstance(value, str):
-            setattr(config, name, _loading.load(value))
+            setattr(config, name, load(value))
         else:
             applied[name] = _like(name, known[name], value)
             setattr(config, name, applied[name])
@@ -144,7 +181,7 @@ def _model_options(config: Any, changes: Any) -> dict[str, Any]:
         if (name := spelled(key)) not in defaults:
             raise ConfigurationError(f"The model has no option {key!r}.{nearest(name, defaults)}")
         is_code = name == "custom_model" and ":" in str(value)
-        options[name] = _loading.load(value) if is_code else _like(name, defaults[name], value)
+        options[name] = load(value) if is_code else _like(name, defaults[name], value)
     return options
 
 
@@ -204,11 +241,13 @@ def _give_policies(config: Any, settings: Settings, spaces: Spaces) -> None:
     """Unless the settings say otherwise, agents share one policy if they have the same spaces."""
     if settings.policies is None:
         if len(set(spaces.layouts.values())) > 1:
-            config.multi_agent(policies=set(map(str, spaces.pairs)), policy_mapping_fn=own_policy)
+            config.multi_agent(
+                policies=set(map(policy_id, spaces.pairs)), policy_mapping_fn=own_policy
+            )
         return
     if not spaces.is_multi_agent:
         raise ConfigurationError("The env has one agent, so leave out policies.")
-    entries = {str(name): _entry(str(name), each) for name, each in settings.policies.items()}
+    entries = {policy_id(name): _entry(str(name), each) for name, each in settings.policies.items()}
     patterns = {name: [str(p) for p in entry.pop("agents")] for name, entry in entries.items()}
     for agent in () if spaces.takes_any_agent else spaces.pairs:
         policy_by_pattern(patterns, agent)

@@ -2,67 +2,27 @@
 
 import csv
 import dataclasses
+import io
 import json
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import filelock
 import msgspec
 
+from external_env._messages import describe
+from external_env._storage import checkpoints
+from external_env._storage.checkpoints import EARLIER, LATEST, RUN_FILE, SET_ASIDE
+from external_env._storage.files import atomic_write, require_version, sync
 from external_env.errors import ConfigurationError
-from external_env.training.settings import KEEP, Settings
+from external_env.training.record import Row, Run
+from external_env.training.settings import FIXED
 
 FORMAT_VERSION = 3
-_RUN_FILE = "external_env_run.json"
-_EARLIER = "checkpoints"
-_EARLIER_NAME = re.compile(r"(\d+)-steps-\d+")
-
-
-@dataclass(frozen=True)
-class Row:
-    """The totals after one iteration."""
-
-    steps: int = 0
-    episodes: int = 0
-    mean_return: float | None = None
-    seconds: float = 0.0
-
-    def describe(self) -> str:
-        mean = "none yet" if self.mean_return is None else f"{self.mean_return:.1f}"
-        return f"{self.steps:,} steps, {self.episodes:,} episodes, mean return {mean}"
-
-
-@dataclass
-class Run:
-    settings: Settings
-    history: list[Row] = field(default_factory=lambda: [Row()])
-    recent_returns: list[float] = field(default_factory=list)
-    spaces: dict[str, Any] | None = None
-    """The env's own spaces."""
-    logged_share: float = 0.0
-    """The share of the actions that came from ``log_action``."""
-    evaluations: list[tuple[int, float]] = field(default_factory=list)
-    """The steps so far, and the mean return of the policy's best actions then."""
-
-    def who_acted(self) -> str:
-        if not self.logged_share:
-            return "played by the policy as it explores"
-        if self.logged_share == 1:
-            return "played by the loop's own rule, not by the policy"
-        return f"with {self.logged_share:.0%} of the actions logged, not the policy's"
-
-    def describe(self) -> str:
-        last = self.history[-1]
-        text = last.describe() + (f" ({self.who_acted()})" if self.logged_share else "")
-        if self.settings.recording is not None:
-            text = f"{last.steps:,} steps, from {last.episodes:,} recorded episodes"
-        return text + (f", evaluation {self.evaluations[-1][1]:.4g}" if self.evaluations else "")
 
 
 @dataclass
@@ -84,13 +44,13 @@ class RunFolder:
         for folder in cls(path), cls(path.parent):
             if folder.has_checkpoint() and path in (folder.path, folder.checkpoint):
                 return folder
-        if (path / _RUN_FILE).is_file():
-            return cls(path.parents[1] if path.parent.name == _EARLIER else path, path)
+        if (path / RUN_FILE).is_file():
+            return cls(checkpoints.run_of(path) if path.parent.name == EARLIER else path, path)
         raise ConfigurationError(f"There is no run to resume in {path}: it has no checkpoint.")
 
     @property
     def checkpoint(self) -> Path:
-        return self.path / "checkpoint"
+        return self.path / LATEST
 
     @property
     def metrics(self) -> Path:
@@ -110,21 +70,17 @@ class RunFolder:
 
     @property
     def source(self) -> Path:
-        """The checkpoint to go on from. A save that was killed may have left no ``checkpoint``."""
-        first_releases = self.path / "checkpoint.previous"
-        candidates = [self.checkpoint, first_releases, *reversed(self.earlier())]
-        return self.chosen or next(filter(Path.exists, candidates), self.checkpoint)
+        """The checkpoint to go on from."""
+        return self.chosen or next(iter(checkpoints.checkpoints_of(self.path)), self.checkpoint)
 
     def earlier(self) -> list[Path]:
-        """Returns the kept checkpoints before the latest, oldest first."""
-        found = [p for p in self.path.glob(f"{_EARLIER}/*") if _EARLIER_NAME.fullmatch(p.name)]
-        return sorted(found, key=_serial)
+        return checkpoints.earlier_checkpoints(self.path)
 
     def has_checkpoint(self) -> bool:
         return self.source.exists()
 
     def lock(self) -> None:
-        """Claims the folder, which must exist, until this object or its process is gone."""
+        """Claims the folder, which must exist, until ``unlock`` or the end of the process."""
         if self._lock is not None:
             return
         lock = filelock.FileLock(self.path / "run.lock", thread_local=False)
@@ -144,24 +100,32 @@ class RunFolder:
             self._lock = None
 
     def read(self) -> Run:
-        file = self.source / _RUN_FILE
+        file = self.source / RUN_FILE
         try:
-            stored = json.loads(file.read_text(encoding="utf-8"))
-            if stored["format_version"] <= FORMAT_VERSION:
-                # Before version 3, a run that does not mention these had neither.
-                unscaled = {"normalize": False, "scale_rewards": False}
-                return msgspec.convert(stored | {"settings": unscaled | stored["settings"]}, Run)
+            stored = json.loads(file.read_bytes())
+            require_version(file, stored["format_version"], FORMAT_VERSION)
+            # Before version 3, a run that does not mention these had neither.
+            unscaled = {"normalize": False, "scale_rewards": False}
+            return msgspec.convert(stored | {"settings": unscaled | stored["settings"]}, Run)
+        except ConfigurationError:
+            raise
         except (OSError, ValueError, KeyError, TypeError) as error:
+            if file.exists():
+                raise checkpoints.not_whole(self.source, f"{RUN_FILE} is damaged") from error
             raise ConfigurationError(
-                f"{self.source} is not a checkpoint of `external-env train` "
-                f"({type(error).__name__}: {error}). Choose another folder."
+                f"{self.source} is not a checkpoint of `external-env train` ({describe(error)}). "
+                "Choose another folder."
             ) from error
-        raise ConfigurationError(
-            f"{file} has format version {stored['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade external-env."
-        )
 
-    def start(self, run: Run) -> None:
+    def best_return(self) -> float | None:
+        """Returns the evaluation of ``best``, which may come from steps that were rolled back."""
+        means = []
+        for each in [self.best, *checkpoints.checkpoints_of(self.path)] * self.best.exists():
+            with suppress(ConfigurationError):
+                means += [mean for _, mean in RunFolder(self.path, each).read().evaluations]
+        return max(means, default=None)
+
+    def start(self, run: Run, source: "RunFolder | None") -> None:
         """Makes and locks the folder, and sets the metrics back to what the checkpoint has seen."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -169,10 +133,11 @@ class RunFolder:
             self.lock()
             if not was_locked and self.has_checkpoint():
                 raise ConfigurationError(f"{self.path} holds another run. Choose another --out.")
-            with self.metrics.open("w", newline="") as file:
-                writer = csv.writer(file)
-                writer.writerow(column.name for column in dataclasses.fields(Row))
-                writer.writerows(map(dataclasses.astuple, run.history))
+            header = [column.name for column in dataclasses.fields(Row)]
+            rows = (source and source._rows_up_to(run)) or map(dataclasses.astuple, run.history)  # noqa: SLF001
+            csv.writer(text := io.StringIO()).writerows([header, *rows])
+            with atomic_write(self.metrics) as file:
+                file.write(text.getvalue().encode())
         except OSError as error:
             raise ConfigurationError(f"Cannot write to {self.path}: {error.strerror}.") from error
 
@@ -180,19 +145,15 @@ class RunFolder:
         with self.metrics.open("a", newline="") as file:
             csv.writer(file).writerow(dataclasses.astuple(row))
 
-    def save(self, run: Run, save_algorithm: Callable[[str], object], keep: int = KEEP) -> None:
-        """Replaces the checkpoint only once the new one is whole and on the disk.
-
-        Args:
-            keep: How many checkpoints remain, the new one included.
-        """
+    def save(self, run: Run, save_algorithm: Callable[[str], object]) -> None:
+        """Replaces the checkpoint only once the new one is whole and on the disk."""
         with self.draft(run, save_algorithm) as partial:
-            self._set_aside(self.path / "checkpoint.previous")
+            self._set_aside(self.path / SET_ASIDE)
             self._set_aside(self.checkpoint)
             partial.rename(self.checkpoint)
-            _sync(self.path)
+            sync(self.path)
             self.chosen = None
-            for old in self.earlier()[::-1][keep - 1 :]:
+            for old in self.earlier()[::-1][run.settings.keep - 1 :]:
                 shutil.rmtree(old.rename(partial))  # Half a checkpoint never has a proper name.
 
     @contextmanager
@@ -203,44 +164,48 @@ class RunFolder:
         try:
             partial.mkdir()
             save_algorithm(str(partial))
-            stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(run)}
-            (partial / _RUN_FILE).write_text(json.dumps(stored), encoding="utf-8")
-            _sync(*partial.rglob("*"), partial)
+            sync(*partial.rglob("*"))
+            _write_run(run, partial)
             yield partial
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def keep_as_best(self, draft: Path) -> None:
+    def keep_as_best(self, draft: Path, run: Run) -> None:
+        """Takes the run as it is now, with the draft's own evaluation."""
+        _write_run(run, draft)
         replaced = self.path / "best.replaced"
         shutil.rmtree(replaced, ignore_errors=True)
         if self.best.exists():
             self.best.rename(replaced)
         draft.rename(self.best)
-        _sync(self.path)
+        sync(self.path)
         shutil.rmtree(replaced, ignore_errors=True)
+
+    def _rows_up_to(self, run: Run) -> list[list[str]] | None:
+        """Returns the metrics file's rows, if it has that of the run's last iteration."""
+        last = ["" if each is None else str(each) for each in dataclasses.astuple(run.history[-1])]
+        with suppress(OSError, ValueError, csv.Error), self.metrics.open(newline="") as file:
+            rows = list(csv.reader(file))
+            return rows[1 : rows.index(last) + 1]
+        return None
 
     def _set_aside(self, checkpoint: Path) -> None:
         if not checkpoint.exists():
             return
         try:
-            steps = RunFolder(self.path, checkpoint).read().history[-1].steps
+            steps = RunFolder(self.path, checkpoint).read().steps
         except ConfigurationError:  # A damaged checkpoint must not stand in a rollback's way.
             steps = 0
-        serial = max(map(_serial, self.earlier()), default=0) + 1
-        (self.path / _EARLIER).mkdir(exist_ok=True)
-        checkpoint.rename(self.path / _EARLIER / f"{serial:06}-steps-{steps}")
-        _sync(self.path / _EARLIER)
+        serial = max(map(checkpoints.serial_of, self.earlier()), default=0) + 1
+        (self.path / EARLIER).mkdir(exist_ok=True)
+        checkpoint.rename(self.path / EARLIER / f"{serial:06}-steps-{steps}")
+        sync(self.path / EARLIER)
 
 
-def _serial(checkpoint: Path) -> int:
-    return int(checkpoint.name.partition("-")[0])
-
-
-def _sync(*paths: Path) -> None:
-    """Waits until these files and folders are on the disk."""
-    for path in paths if os.name == "posix" else ():
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _write_run(run: Run, checkpoint: Path) -> None:
+    stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(run)}
+    stored["settings"] = {name: each for name, each in stored["settings"].items() if name in FIXED}
+    stored[checkpoints.DIGESTS] = checkpoints.digests(checkpoint)
+    with atomic_write(checkpoint / RUN_FILE) as file:
+        file.write(json.dumps(stored).encode())
+    sync(checkpoint)

@@ -1,154 +1,110 @@
-"""What ``train`` and ``serve`` share: which run to go on with, and the report on it."""
+"""What ``train`` and ``serve`` share: which run to go on with, and with which settings."""
 
 import dataclasses
-import json
 import os
-import sys
 import time
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from external_env import _loading
-from external_env._process.environ import variables
 from external_env.errors import ConfigurationError
-from external_env.training.folder import Run, RunFolder
-from external_env.training.settings import SERVER, Job, Settings, gather, merge
-
-if TYPE_CHECKING:
-    from external_env.training._loop import Outcome
+from external_env.training.envs import with_fitting_env
+from external_env.training.folder import RunFolder
+from external_env.training.record import Run
+from external_env.training.result import RunResult
+from external_env.training.settings import CHANGEABLE, FIXED, SERVER, Settings, gather, merge
 
 MAX_STEPS = 50_000
 
 
-def plan_training(
-    given: dict[str, Any], of_job: dict[str, Any], out: Path | None, resume: Path | None
-) -> tuple[Run, RunFolder | None, RunFolder, Job]:
-    """Does what ``plan`` does, for an env with a loop of its own or for a recording.
+@dataclass(frozen=True)
+class OpenRun:
+    run: Run
+    source: RunFolder | None
+    """What it goes on from."""
+    folder: RunFolder
+    rllib: dict[str, Any]
+    """RLlib's settings as the source's experiment file has them, with those of its recipe."""
 
-    It also returns the job.
+    def train(self) -> RunResult:
+        from external_env.training._session import train_and_save  # Only now: it brings Ray.
+
+        return train_and_save(self.run, self.source, self.folder, self.rllib)
+
+
+@contextmanager
+def open_run(given: dict[str, Any], out: Path | None, resume: Path | None) -> Iterator[OpenRun]:
+    """Works out a run's settings, without Ray, and holds its folder's lock.
+
+    Args:
+        given: Fields of ``Settings``. The others are those of the resumed run, or the defaults.
     """
-    for name in given.keys() & {"recording", "init_from"}:
-        given[name] = str(Path(given[name]).absolute())
-    run, source, folder = plan(given, out, resume)
-    settings = run.settings = with_fitting_env(run.settings, is_env_given="env" in given)
-    max_steps = MAX_STEPS
+    paths = given.keys() & {"recording", "init_from", "record"}
+    given = given | {name: str(Path(given[name]).absolute()) for name in paths if given[name]}
+    source = None if resume is None else RunFolder.containing(resume)
+    if out is None and source is not None and source.chosen != source.path:
+        out = source.path
+    folder = RunFolder(out.absolute() if out else _new_path(given.get("algo", Settings.algo)))
+    try:
+        if folder.path.is_dir():
+            folder.lock()
+        if folder.has_checkpoint():
+            if source is not None and not source.path.samefile(folder.path):
+                raise ConfigurationError(f"{folder.path} holds another run. Choose another --out.")
+            source = source or folder
+        run, rllib = (Run(Settings(**given)), {}) if source is None else _resumed(source, given)
+        run.settings = _completed(run.settings, given, is_new=source is None)
+        yield OpenRun(run, source, folder, rllib)
+    finally:
+        folder.unlock()
+
+
+def _resumed(source: RunFolder, given: dict[str, Any]) -> tuple[Run, dict[str, Any]]:
+    run = source.read()
+    last = gather(source.experiment if source.experiment.is_file() else None, (), {})
+    if (run.settings.serving == SERVER) != (given.get("serving") == SERVER):
+        other = "serve" if run.settings.serving == SERVER else "train"
+        raise ConfigurationError(f"This run can be resumed only by `external-env {other}`.")
+    for name in given.keys() & FIXED - {"rllib"}:
+        _require_unchanged(f"--{name.replace('_', '-')}", getattr(run.settings, name), given[name])
+    rllib = merge(last.get("rllib", {}), run.settings.rllib)
+    for key, value in merge(rllib, given.get("rllib", {})).items():
+        _require_unchanged(key, rllib.get(key, "at its default"), value)
+    kept = {name: last[name] for name in CHANGEABLE if name in last}
+    # Whoever resumes a run that has met a goal wants it to go further.
+    so_far = run.history[-1]
+    if so_far.steps >= kept.get("max_steps", 0):
+        kept.pop("max_steps", None)
+    if so_far.mean_return is not None and so_far.mean_return >= kept.get("stop_return", 0):
+        kept.pop("stop_return", None)
+    changes = {name: value for name, value in given.items() if name not in FIXED}
+    run.settings = dataclasses.replace(run.settings, **kept | changes)
+    return run, dict(last.get("rllib", {}))
+
+
+def _completed(settings: Settings, given: dict[str, Any], *, is_new: bool) -> Settings:
+    """Fills in the defaults that depend on what is trained."""
+    if settings.serving == SERVER:
+        return dataclasses.replace(settings, env=given.get("env")) if is_new else settings
+    settings, max_steps = with_fitting_env(settings, is_env_given="env" in given), MAX_STEPS
     if settings.recording is not None:
         from external_env._recording.reader import RecordingFiles
 
         max_steps = max(max_steps, RecordingFiles.open(settings.recording).count_steps()[0])
-        if source is None and not given.keys() & {"env", "serving"}:
-            run.settings = dataclasses.replace(settings, env=None)
-        if "stop_return" in of_job or (of_job.get("eval_every") and not run.settings.has_env):
+        if is_new and not given.keys() & {"env", "serving"}:
+            settings = dataclasses.replace(settings, env=None)
+        if settings.stop_return is not None:
             raise ConfigurationError(
-                "A recording does not show the policy's return. Leave out --stop-return, and for "
-                "--eval-every name an env with --serving or --env."
+                "A recording does not show the policy's return. Leave out --stop-return."
             )
-    return run, source, folder, dataclasses.replace(Job(max_steps), **of_job)
-
-
-def with_fitting_env(settings: Settings, *, is_env_given: bool) -> Settings:
-    """Drops the default gymnasium env, if the serving env has a simulator of its own."""
-    with redirect_stdout(sys.stderr):  # Importing the user's code may print.
-        if _loading.wraps_an_env(_loading.load(settings.serving)):
-            return settings
-    if is_env_given:
-        raise ConfigurationError(f"{settings.serving!r} takes no env. Leave out --env.")
-    return dataclasses.replace(settings, env=None)
-
-
-def execute(run: Run, source: RunFolder | None, folder: RunFolder, job: Job) -> "Outcome":
-    if job.ray_address and run.settings.runners and (job.record or job.server):
+    if (settings.eval_every or settings.against) and not settings.has_env:
         raise ConfigurationError(
-            "Runners on another cluster would not hear of --record, --port and the like. Leave out "
-            "--ray-address, or set the env up in Python."
+            "A recording cannot be played. For --eval-every or --against, name an env with "
+            "--serving or --env."
         )
-    if job.eval_every and job.server is not None:
-        raise ConfigurationError("A server has no env to evaluate on. Leave out eval_every.")
-    for_envs = {
-        "record": job.record and str(job.record.absolute()),
-        "server": job.server,
-        "steps_so_far": run.history[-1].steps,
-    }
-    with variables(**{_loading.LAUNCH_VARIABLE: json.dumps(for_envs)}):
-        from external_env.training._loop import train_and_save
-
-        return train_and_save(run, source, folder, job)
-
-
-def summary(run: Run, folder: RunFolder, outcome: "Outcome") -> dict[str, Any]:
-    best = max((mean for _, mean in run.evaluations), default=None)
-    return {
-        "reached": outcome.reached,
-        **dataclasses.asdict(run.history[-1]),
-        "stopped_by": outcome.stopped_by,
-        "checkpoint": str(folder.checkpoint),
-        "untrained_steps": outcome.untrained_steps,
-        "logged_share": run.logged_share,
-        "best_return": best,
-        "best_checkpoint": str(folder.best) if folder.best.exists() else None,
-    }
-
-
-def launch(run: Run, source: RunFolder | None, folder: RunFolder, job: Job, as_json: bool) -> int:
-    """Trains, prints the result, and returns the exit status."""
-    with redirect_stdout(sys.stderr):  # Whatever the user's code prints is not the result.
-        outcome = execute(run, source, folder, job)
-    result = summary(run, folder, outcome)
-    if as_json:
-        print(json.dumps(result))
-    else:
-        verdict = (
-            ""
-            if job.stop_return is None
-            else f": {'reached' if outcome.reached else 'missed'} {job.stop_return:g}"
-        )
-        print(run.describe() + verdict)
-        if result["best_checkpoint"] and run.evaluations:
-            print(f"The best evaluation, {result['best_return']:.4g}, is kept in {folder.best}")
-        if outcome.untrained_steps:
-            print(f"{outcome.untrained_steps:,} steps were received but not trained on.")
-        if outcome.is_saved:
-            names = "checkpoint", folder.metrics.name, folder.curve.name, folder.experiment.name
-            print(f"Saved in {folder.path}: {', '.join(names)}, tensorboard")
-    return 0 if job.server and outcome.stopped_by == "interrupt" else outcome.exit_status
-
-
-def plan(
-    given: dict[str, Any], out: Path | None, resume: Path | None
-) -> tuple[Run, RunFolder | None, RunFolder]:
-    """The run so far, the folder that it comes from if any, and the folder that it goes to.
-
-    That folder is locked from here on if it exists, and otherwise from when it is made.
-    """
-    source = None if resume is None else RunFolder.containing(resume)
-    folder = None if out is None else RunFolder(out.absolute())
-    if folder is None and source is not None and source.chosen != source.path:
-        folder = RunFolder(source.path)
-    if folder is not None and folder.path.is_dir():
-        folder.lock()
-    if folder is not None and folder.has_checkpoint():
-        if source is not None and not source.path.samefile(folder.path):
-            raise ConfigurationError(f"{folder.path} holds another run. Choose another --out.")
-        source = source or folder
-    run = Run(Settings(**given)) if source is None else source.read()
-    if (run.settings.serving == SERVER) != (given.get("serving") == SERVER):
-        other = "serve" if run.settings.serving == SERVER else "train"
-        raise ConfigurationError(f"This run can be resumed only by `external-env {other}`.")
-    for name, value in given.items():
-        stored = getattr(run.settings, name)
-        if name != "rllib":
-            _require_unchanged(f"--{name.replace('_', '-')}", stored, value)
-        elif source is not None:  # The run's own file has the recipe's settings too.
-            stored = merge(own_settings(source), stored)
-            for key, each in merge(stored, value).items():
-                _require_unchanged(key, stored.get(key, "at its default"), each)
-    settings = run.settings
-    if settings.aggregators and (
-        settings.algo not in ("appo", "impala") or settings.stack == "old"
-    ):
-        raise ConfigurationError("--aggregators is for --algo appo or impala, on the new stack.")
-    return run, source, folder or _new_folder(run.settings.algo)
+    return dataclasses.replace(settings, max_steps=settings.max_steps or max_steps)
 
 
 def _require_unchanged(name: str, stored: Any, given: Any) -> None:
@@ -159,12 +115,6 @@ def _require_unchanged(name: str, stored: Any, given: Any) -> None:
         )
 
 
-def own_settings(folder: RunFolder) -> dict[str, Any]:
-    file = folder.experiment if folder.experiment.is_file() else None
-    return dict(gather(file, (), {})[0].get("rllib", {}))
-
-
-def _new_folder(algo: str) -> RunFolder:
+def _new_path(algo: str) -> Path:
     # The process id keeps apart runs that start in the same second.
-    name = f"{algo}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    return RunFolder(Path("runs", name).absolute())
+    return Path("runs", f"{algo}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}").absolute()

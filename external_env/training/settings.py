@@ -11,6 +11,7 @@ import msgspec
 from ruamel.yaml import YAML, YAMLError
 
 from external_env._messages import brief
+from external_env._storage.files import atomic_write, require_version
 from external_env.errors import ConfigurationError
 
 FORMAT_VERSION = 1
@@ -35,8 +36,9 @@ _TRUTH = {"yes": True, "on": True, "true": True, "no": False, "off": False, "fal
 
 @dataclass(frozen=True)
 class Settings:
-    """What cannot change when a run is resumed."""
+    """All that a run is asked to do."""
 
+    # These cannot change when a run is resumed. Its checkpoints hold them.
     algo: str = "ppo"
     serving: str = "simple"
     env: str | None = "CartPole-v1"
@@ -60,16 +62,44 @@ class Settings:
     rllib: dict[str, Any] = field(default_factory=dict)
     """RLlib's settings by name, and ``model``, where they differ from the recipe's."""
 
+    # These may change. The run's experiment file holds their last values.
+    max_steps: int | None = None
+    stop_return: float | None = None
+    eval_every: int | None = None
+    eval_episodes: int = 10
+    against: str | None = None
+    checkpoint_every: float = 60.0
+    keep: int = KEEP
+
+    # These hold for one start, and are not stored.
+    record: str | None = None
+    ray_address: str | None = None
+    server: dict[str, Any] | None = field(default=None, repr=False)
+    """The options of ``PolicyServer``, with ``tls`` as the paths of its files."""
+
     def __post_init__(self) -> None:
         for name, known in ("algo", ALGORITHMS), ("stack", ("new", "old")):
             if (value := getattr(self, name)) not in known:
                 raise ConfigurationError(f"{name} is {value!r}. Choose from {', '.join(known)}.")
         if self.algo in OFFLINE_ALGORITHMS and self.recording is None:
             raise ConfigurationError(
-                f"{self.algo} learns from a recording. Name one with --recording."
+                f"{self.algo} learns from a recording. Name one with `train --recording`."
             )
         if min(self.runners, self.aggregators) < 0 or not 0 <= self.seed < 2**31:
             raise ConfigurationError("runners, aggregators and seed must be from 0 to 2**31 - 1.")
+        if self.aggregators and (self.algo not in ("appo", "impala") or self.stack == "old"):
+            raise ConfigurationError(
+                "--aggregators is for --algo appo or impala, on the new stack."
+            )
+        if self.serving == SERVER and (self.eval_every or self.against):
+            raise ConfigurationError(
+                "A server has no env to play. Leave out eval_every and against."
+            )
+        if self.stop_return is not None and not math.isfinite(self.stop_return):
+            raise ConfigurationError(f"--stop-return is {self.stop_return}. Pass a finite number.")
+        for name in "max_steps", "eval_every", "eval_episodes", "keep":
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ConfigurationError(f"{name} is {value}. Pass a whole number, 1 or more.")
 
     @property
     def has_env(self) -> bool:
@@ -82,39 +112,18 @@ class Settings:
         return f"{self.algo.upper()} on {task}, {self.stack} API stack"
 
 
-@dataclass(frozen=True)
-class Job:
-    """What may change when a run is resumed. An experiment file can hold the first six."""
-
-    max_steps: int | None = None
-    stop_return: float | None = None
-    eval_every: int | None = None
-    eval_episodes: int = 10
-    checkpoint_every: float = 60.0
-    keep: int = KEEP
-    ray_address: str | None = None
-    record: Path | None = None
-    server: dict[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        if self.stop_return is not None and not math.isfinite(self.stop_return):
-            raise ConfigurationError(f"--stop-return is {self.stop_return}. Pass a finite number.")
-        for name in "max_steps", "eval_every", "eval_episodes", "keep":
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ConfigurationError(f"{name} is {value}. Pass a whole number, 1 or more.")
-
-
-_OF_SETTINGS = {
-    each.name: each.type for each in dataclasses.fields(Settings) if each.name != "rllib"
-}
-_OF_JOB = {each.name: each.type for each in dataclasses.fields(Job)[:6]}
-OWN_KEYS = _OF_SETTINGS | _OF_JOB
+_TYPES = {each.name: each.type for each in dataclasses.fields(Settings)}
+_NAMES = list(_TYPES)
+FIXED = frozenset(_NAMES[: _NAMES.index("max_steps")])
+CHANGEABLE = _NAMES[len(FIXED) : _NAMES.index("record")]
+OWN_KEYS = {name: _TYPES[name] for name in _NAMES[: _NAMES.index("record")] if name != "rllib"}
+"""The keys of an experiment file that are not RLlib's, with their types."""
 
 
 def gather(
     file: Path | None, assignments: Iterable[str], options: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns what was given for ``Settings``, and for ``Job``.
+) -> dict[str, Any]:
+    """Returns the fields of ``Settings`` that were given.
 
     Options outrank ``--set``, which outranks the file. An option that is ``None`` is not given.
     """
@@ -123,16 +132,12 @@ def gather(
     merged: dict[str, Any] = {}
     for layer in layers:
         merged = merge(merged, _flattened(layer))
-    if (version := merged.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise ConfigurationError(f"{file} has format version {version!r}. Upgrade external-env.")
+    require_version(file, merged.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     own = {name: _typed(name, merged.pop(name)) for name in OWN_KEYS if name in merged}
     own = {name: value for name, value in own.items() if value is not None}
     for name in own.keys() & {"algo", "stack"}:
         own[name] = own[name].lower()
-    settings = {name: own[name] for name in _OF_SETTINGS if name in own}
-    return settings | ({"rllib": merged} if merged else {}), {
-        n: own[n] for n in _OF_JOB if n in own
-    }
+    return own | ({"rllib": merged} if merged else {})
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,8 +149,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def spelled(key: object) -> str:
-    """Reads ``Max-Steps`` and ``max steps`` as ``max_steps``."""
-    name = "_".join(str(key).lower().replace("-", " ").split())
+    """Reads ``max-steps``, as an option is spelt, as ``max_steps``."""
+    name = str(key).lower().replace("-", "_")
     return _ALIASES.get(name, name)
 
 
@@ -153,13 +158,14 @@ def as_bool(value: Any) -> Any:
     return _TRUTH.get(value.lower(), value) if isinstance(value, str) else value
 
 
-def write(file: Path, settings: Settings, job: Job, resolved: Mapping[str, Any]) -> None:
+def write(file: Path, settings: Settings, resolved: Mapping[str, Any]) -> None:
     """Writes the experiment file that repeats a run."""
-    own = {name: getattr(settings if name in _OF_SETTINGS else job, name) for name in OWN_KEYS}
+    own = {name: getattr(settings, name) for name in OWN_KEYS}
     document = {"format_version": FORMAT_VERSION} | {k: v for k, v in own.items() if v is not None}
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style, yaml.representer.sort_base_mapping_type_on_output = False, False
-    yaml.dump(document | {"rllib": dict(resolved)}, file)
+    with atomic_write(file) as opened:
+        yaml.dump(document | {"rllib": dict(resolved)}, opened)
 
 
 def _read(file: Path) -> dict[Any, Any]:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from external_env import ConfigurationError, InvalidAction, ServingFailed
+from external_env import ConfigurationError, InvalidAction, RandomActions, ServingFailed
 from mock_envs import CountingEnv, MockEnv
 from serving_adapters import (
     MultiServing,
@@ -11,7 +11,6 @@ from serving_adapters import (
     SimpleOffPolicyServing,
     SimpleServing,
 )
-from serving_adapters._random_actions import RandomActions
 
 ADAPTERS = {
     "simple": lambda make, **options: SimpleServing(make(), **options),

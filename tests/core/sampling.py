@@ -9,7 +9,7 @@ import pytest
 import external_env as ee
 from external_env._core import buffer
 from external_env._core.batching import BatchRules, BatchSize, Unit
-from external_env._core.policy import Policy
+from external_env._core.policy import BasePolicy
 from external_env._core.records import PolicyOutput
 from external_env._core.sampler import Sampler
 from external_env.env import start_loop
@@ -18,7 +18,7 @@ from tests.helpers import collector_of
 ONE_STEP, ONE_EPISODE = BatchSize(1, Unit.STEPS), BatchSize(1, Unit.EPISODES)
 
 
-class Echo(Policy):
+class Echo(BasePolicy):
     """Answers the observation ``[n]`` with the action ``n``, and notes what it hears."""
 
     def __init__(self, before_each_pass=lambda: None, *, is_stateful=False):

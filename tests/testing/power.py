@@ -8,7 +8,7 @@ import sys
 from external_env.testing import Status
 from external_env.testing._check_run import CheckRun
 from external_env.testing._checks import check_data, sampling_limit
-from external_env.testing._driver import RandomChooser
+from external_env.testing._control import RandomChooser
 from external_env.testing._report import REPLAY_RULES
 from external_env.testing._rules import protocol
 from tests.testing.corpus import MISTAKES, correct_loops, wrong_loops

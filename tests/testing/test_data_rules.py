@@ -15,7 +15,7 @@ from external_env.testing import (
     check_serving_env,
 )
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import RandomChooser
+from external_env.testing._control import RandomChooser
 from external_env.testing._report import DATA_RULES, REPLAY_RULES
 from tests.testing import corpus
 from tests.testing.corpus import MISTAKES, Loop, correct_loops, wrong_loops
@@ -129,7 +129,7 @@ def test_a_recording_is_checked_by_the_same_rules(tmp_path, mistake):
         record(env, tmp_path)
         return env
 
-    CheckRun(RandomChooser(), lambda driver: driver.num_steps >= 2100, 60).run(build)
+    CheckRun(RandomChooser(), lambda control: control.num_steps >= 2100, 60).run(build)
     report = check_recording(tmp_path, steps=2000)
     found = [each for each in report if each.status in (Status.FAILED, Status.SUSPECT)]
     assert [each.rule for each in found] == (MISTAKES[mistake].split() if mistake else [])

@@ -11,6 +11,7 @@ import tree
 from ray.rllib.policy.view_requirement import ViewRequirement
 
 from external_env import _loading
+from external_env._importing import load
 from external_env.env import ExternalEnv
 from external_env.rllib import PG, recipe
 from external_env.rllib.pg.learner import PGTorchRLModule
@@ -29,7 +30,7 @@ def scripted(script: Callable[[ExternalEnv], object]) -> type:
 def driving(
     make_env: Callable[[], gym.Env[Any, Any]], adapter: str = "simple", seed: int = 0
 ) -> Any:
-    return _loading.build(_loading.load(adapter), make_env, seed)
+    return _loading.build_env(load(adapter), seed, None, make_env)
 
 
 def stack_of(target: str) -> str:

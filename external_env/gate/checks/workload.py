@@ -4,30 +4,28 @@ import dataclasses
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import tree
 
-from external_env import _loading
-from external_env._core.batching import BatchRules, BatchSize, Unit
-from external_env._core.sampler import Sampler
+from external_env._core.records import Observations
+from external_env._importing import load, search_current_folder
 from external_env._recording.reader import RecordingFiles
 from external_env._spaces.layout import join
-from external_env.env import record, require_external_env, start_loop, state_of
+from external_env.env import drive, record, require_external_env
 from external_env.gate.checks import Verdict
 from external_env.gate.checks._repeatable import in_one_batch
 from external_env.gate.checks.updates import fingerprint
 from external_env.gate.results import CheckResult, CheckStatus
-from external_env.policy._policy import Policy, as_policy, source_of, step
-from external_env.policy._serving import Served
-from external_env.policy._sources import InRllib, Networks
+from external_env.policy.loading import load_policy
+from external_env.policy.networks import NetworkPolicy
+from external_env.policy.player import Player
 from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from external_env.rllib.checkpoints.export import sample_observation
 from external_env.testing.scripts import creator
 from external_env.training.config import config_for
-from external_env.training.envs import build_env
-from external_env.training.launch import with_fitting_env
+from external_env.training.envs import build_env, with_fitting_env
 from external_env.training.settings import SERVER, Settings, gather
 
 _STEPS, _ITERATIONS = 64, 4
@@ -35,7 +33,7 @@ _OBSERVATIONS = 64
 
 
 def _settings(experiment: str) -> Settings:
-    return Settings(**gather(Path(experiment), (), {})[0])
+    return Settings(**gather(Path(experiment), (), {}))
 
 
 def sample(experiment: str, folder: str, cwd: str) -> None:
@@ -48,10 +46,13 @@ def sample(experiment: str, folder: str, cwd: str) -> None:
         require_external_env(build_env(with_fitting_env(settings, is_env_given=False)))
     ) as env:
         record(env, f"{folder}.partial")
-        served = Served(as_policy("random"), explore=False)
-        sampler = Sampler(state_of(env).collector, served, BatchRules())
-        start_loop(env)
-        sampler.sample(BatchSize(_STEPS * _ITERATIONS, Unit.STEPS))
+        steps = []
+
+        def has_enough(part: Any) -> bool:
+            steps.append(part.length * part.episode.training_enabled)
+            return sum(steps) >= _STEPS * _ITERATIONS
+
+        drive(env, load_policy("random"), has_enough)
     Path(f"{folder}.partial").rename(folder)
 
 
@@ -62,9 +63,7 @@ def update(experiment: str, folder: str, cwd: str) -> CheckResult:
     config = config_for(settings, RecordingFiles.open(folder).spaces).evaluation(
         evaluation_interval=None
     )
-    config.environment(
-        creator(lambda: _loading.load("serving_adapters:ReplayServing")(folder, epochs=None))
-    )
+    config.environment(creator(lambda: load("serving_adapters:ReplayServing")(folder, epochs=None)))
     return CheckResult(
         CheckStatus.PASSED,
         values=fingerprint(in_one_batch(config.learners(num_learners=0), _STEPS)),
@@ -74,29 +73,19 @@ def update(experiment: str, folder: str, cwd: str) -> CheckResult:
 def policy(checkpoint: str, cwd: str) -> CheckResult:
     """What the policy makes of fixed observations, in episodes of four steps."""
     os.chdir(cwd)
-    _loading.search_current_folder()
+    search_current_folder()
     stored = Checkpoint.read(checkpoint)
-    spaces, values = stored.spaces(), dict[str, Any]()
-    exported, in_rllib = source_of(as_policy(checkpoint, spaces)), Policy(InRllib(stored, spaces))
-    for key, layouts in spaces.layouts.items():
-        agent, rng = "any" if spaces.takes_any_agent else key, np.random.default_rng(0)
-        number = exported.actor_of_agent[key] if isinstance(exported, Networks) else None
-        actor = None if number is None else cast(Networks, exported).actors[number]
+    in_rllib, fastest, values = stored.in_pipeline(), load_policy(stored), dict[str, Any]()
+    exported = fastest.export() if isinstance(fastest, NetworkPolicy) else None
+    for place, (key, layouts) in enumerate(in_rllib.spaces.layouts.items()):
+        agent, rng = "any" if in_rllib.spaces.takes_any_agent else key, np.random.default_rng(0)
+        actor = exported.actors[exported.actor_of_agent[place]] if exported else None
         rows = [sample_observation(layouts, actor, rng) for _ in range(_OBSERVATIONS)]
-        whose = "" if key is None else f" of {key}"
-        actions = [
-            step(in_rllib, i // 4, agent, layouts, row).actions for i, row in enumerate(rows)
-        ]
-        values[f"best actions{whose}"] = np.hstack(
-            list(map(np.ravel, tree.flatten(actions)))
-        ).tolist()
-        if number is not None:
-            outputs = cast(Networks, exported).outputs(
-                number, layouts, join(rows), _first_states(actor)
-            )
-            values[f"network's outputs{whose}"] = np.nan_to_num(outputs[0]).ravel().tolist()
+        whose, player = "" if key is None else f" of {key}", Player(in_rllib)
+        requests = [Observations((), layouts, row, agent) for row in rows]
+        actions = [player.act(i // 4, [each])[0].actions for i, each in enumerate(requests)]
+        values[f"best actions{whose}"] = np.hstack([*map(np.ravel, tree.flatten(actions))]).tolist()
+        if isinstance(fastest, NetworkPolicy):
+            outputs = np.nan_to_num(fastest.outputs(join(rows), key))
+            values[f"network's outputs{whose}"] = outputs.ravel().tolist()
     return CheckResult(CheckStatus.PASSED, values=values)
-
-
-def _first_states(actor: Any) -> list[np.ndarray]:
-    return [each.repeat(_OBSERVATIONS, 0) for each in actor.initial_state]

@@ -4,29 +4,28 @@ import itertools
 import math
 import threading
 import time
-import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from external_env._core.records import Call, Observations, PolicyOutput, Trajectory
-from external_env._inference.actor import DIST_INPUTS, Actor, ExportedActor, ExportedPolicy
-from external_env._inference.distributions import NumpyNoise
-from external_env._inference.preprocessing import require_known_categories
+from external_env._core.records import Call, Observations, PolicyOutput
+from external_env._inference.actor import DIST_INPUTS, ExportedPolicy
 from external_env._messages import call_error
-from external_env._spaces.layout import Batch, ValidationError, join
+from external_env._spaces.layout import Batch, ValidationError
 from external_env._spaces.spaces import Spaces
-from external_env.errors import CannotExport, PolicyFailed
+from external_env.errors import PolicyFailed
 from external_env.net._client.pool import ConnectionPool
 from external_env.net._client.remote import RemoteBackend, by_episode, known_logp, too_late
 from external_env.net._client.sender import Outbox
 from external_env.net._client.waiting import BackgroundCall, deadline, timed_out
-from external_env.net._wire import codec, first_policy_format
+from external_env.net._wire import codec
 from external_env.net._wire import protocol as wire
+from external_env.policy.networks import NetworkPolicy
+from external_env.policy.player import choose
 
 _MOST_UNSEEN = 1000
 _MOST_STEPS_IN_A_CALL = 256
@@ -80,19 +79,12 @@ class LocalBackend(RemoteBackend):
         update_interval: float | None,
         seed: int | None,
     ) -> None:
-        self._is_current = wire.LOCAL_INFERENCE_2 in welcome.features
-        if spaces.is_multi_agent and not self._is_current:
-            raise CannotExport(
-                "This server's release has local inference for one agent only. Upgrade it, or use "
-                'inference_mode="remote".'
-            )
         super().__init__(pool, spaces, welcome)
         self._max_lag = max(welcome.max_policy_lag, 1)
         self._update_interval = math.inf if update_interval is None else update_interval
-        self._noise = NumpyNoise(seed)
-        self._actors: dict[object, tuple[ExportedActor, Actor]] = {}
+        self._seed = seed
+        self._policy: NetworkPolicy | None = None
         self._version, self._updated = 0, -math.inf
-        self._states: weakref.WeakKeyDictionary[Trajectory, Batch] = weakref.WeakKeyDictionary()
         # Steps that were logged before there was a policy. Fetching one would wait for a trainer.
         self._unseen: deque[Call] = deque(maxlen=_MOST_UNSEEN)
         self._acting = threading.Lock()
@@ -118,30 +110,24 @@ class LocalBackend(RemoteBackend):
         return True
 
     def _fetch_policy(self) -> None:
-        reply = self._pool.finish(self._pool.begin([wire.GetPolicy(format=1 + self._is_current)]))
+        reply = self._pool.finish(self._pool.begin([wire.GetPolicy(wire.POLICY_FORMAT)]))
         outcome = wire.Outcome(error=reply.error) if reply.error else reply.outcomes[0]
         if outcome.error is not None:
             raise outcome.error.as_exception()
-        if self._is_current:
-            policy = ExportedPolicy.from_builtins(outcome.result)
+        policy = ExportedPolicy.from_builtins(outcome.result)
+        if self._policy is None:
+            first = NetworkPolicy(self._spaces, policy)
+            first.reseed(self._seed)
+            self._policy = first
         else:
-            policy = first_policy_format.from_wire(outcome.result, self._spaces)
-        built: dict[int, tuple[ExportedActor, Actor]] = {}
-        for place, layouts in zip(
-            policy.actor_of_agent, self._spaces.layouts.values(), strict=True
-        ):
-            exported = policy.actors[place]
-            if place not in built:
-                built[place] = exported, exported.build(layouts.action, self._noise)
-        places = zip(self._spaces.layouts, policy.actor_of_agent, strict=True)
-        self._actors = {agent: built[place] for agent, place in places}
+            self._policy.update(policy)
         self._updated = time.monotonic()
         self._version = self.sender.server_version = policy.version
         self._fetching = None
 
     def _update_if_stale(self, call: Call) -> None:
         """A restarted server's version may be lower."""
-        if not self._actors:
+        if self._policy is None:
             if not self._wait_for_policy(deadline.get(), needs_server=True):
                 raise too_late(call.name, call.episode_ids[0])
             return
@@ -153,7 +139,7 @@ class LocalBackend(RemoteBackend):
             self._wait_for_policy(until, needs_server=False)
 
     def _choose(self, call: Call, given: list[Observations], outboxes: list[Outbox]) -> None:
-        if (until := deadline.get()) < math.inf and self._actors:
+        if (until := deadline.get()) < math.inf and self._policy:
             # Half of the time is left for the policy. The client's call resets the deadline.
             deadline.set((time.monotonic() + until) / 2)
         for outbox in outboxes:  # First, so that a failure leaves this call unmade.
@@ -161,25 +147,21 @@ class LocalBackend(RemoteBackend):
         self._update_if_stale(call)
         while self._unseen:
             self._see_logged(self._unseen.popleft())
-        self._run_actors(call, sets_outputs=True)
+        for each, output in zip(call.observations, self._run_policy(call), strict=True):
+            each.output = output
         with self._lock:
             if self._spaces.is_multi_agent:
                 everyone, acting = by_episode(call, given), by_episode(call, call.observations)
                 for outbox in outboxes:
-                    self._hold_step(
-                        outbox, everyone[outbox.episode_id], acting[outbox.episode_id], 0
-                    )
-            elif self._is_current:
-                for row, outbox in enumerate(outboxes):
-                    self._extend_steps(outbox, given[0], row)
+                    self._hold_step(outbox, everyone[outbox.episode_id], acting[outbox.episode_id])
             else:
                 for row, outbox in enumerate(outboxes):
-                    self._hold_step(outbox, given, given, row)
+                    self._extend_steps(outbox, given[0], row)
 
     def _logged(self, call: Call, outbox: Outbox) -> None:
-        if self._actors and not self._unseen:
+        if self._policy and not self._unseen:
             self._see_logged(call)
-        elif self._is_current:
+        else:
             self._unseen.append(call)
         self._send_if_full(outbox)
 
@@ -194,28 +176,17 @@ class LocalBackend(RemoteBackend):
 
     def _see_logged(self, call: Call) -> None:
         """A recurrent network must see the observations of logged steps too."""
-        with suppress(PolicyFailed):  # The server's policy is going to fail on it as well.
-            self._run_actors(call, sets_outputs=False)
+        if self._policy and self._policy.is_stateful:
+            with suppress(PolicyFailed):  # The server's policy is going to fail on it as well.
+                self._run_policy(call)
 
-    def _run_actors(self, call: Call, *, sets_outputs: bool) -> None:
-        """Runs one forward pass for each policy. Recurrent states move on only if all succeed."""
-        groups, actors = [call.observations], self._actors
-        if self._spaces.is_multi_agent:
-            by_actor: dict[int, list[Observations]] = {}
-            for each in call.observations:
-                by_actor.setdefault(id(actors[each.agent]), []).append(each)
-            groups = list(by_actor.values())
-        next_states: dict[Trajectory, Batch] = {}
+    def _run_policy(self, call: Call) -> list[PolicyOutput]:
+        assert self._policy is not None
         try:
             with self._acting:
-                for group in groups:
-                    _run_actor(
-                        actors[group[0].agent], group, self._states, next_states, sets_outputs
-                    )
+                return choose(self._policy, call.observations)
         except ValidationError as problem:
             raise call_error(PolicyFailed, call.name, call.episode_ids[0], f"{problem}.") from None
-        if next_states:
-            self._states.update(next_states)
 
     def _extend_steps(self, outbox: Outbox, observations: Observations, row: int) -> None:
         assert observations.output is not None
@@ -233,59 +204,23 @@ class LocalBackend(RemoteBackend):
         outbox.size += size
 
     def _hold_step(
-        self,
-        outbox: Outbox,
-        given: Sequence[Observations],
-        acting: Sequence[Observations],
-        row: int,
+        self, outbox: Outbox, given: Sequence[Observations], acting: Sequence[Observations]
     ) -> None:
         def unclipped(observations: Observations, output: PolicyOutput) -> object:
-            return codec.encode(
-                observations.layouts.action, output.unclipped or output.actions, row
-            )
+            return codec.encode(observations.layouts.action, output.unclipped or output.actions)
 
         def distribution(_: Observations, output: PolicyOutput) -> bytes | None:
             inputs = output.extras.get(DIST_INPUTS)
-            return None if inputs is None else _float_bytes(inputs[row])
+            return None if inputs is None else _float_bytes(inputs[0])
 
-        message = self._log_message(outbox, given, acting, row)
+        message = self._log_message(outbox, given, acting)
         message.weights_version = max(
             [each.output.version for each in acting if each.output], default=0
         )
         if any(each.layouts.action.has_continuous for each in acting):
             message.unclipped = self._by_agent(acting, unclipped)
-        if self._is_current:
-            message.distribution = self._by_agent(acting, distribution)
+        message.distribution = self._by_agent(acting, distribution)
         outbox.add(message, self._size(given))
-
-
-def _run_actor(
-    actors: tuple[ExportedActor, Actor],
-    group: list[Observations],
-    states: Mapping[Trajectory, Batch],
-    next_states: dict[Trajectory, Batch],
-    sets_outputs: bool,
-) -> None:
-    """If the group has several entries, each has one row."""
-    exported, actor = actors
-    state = exported.initial_state
-    if not (state or sets_outputs):
-        return
-    values = group[0].values if len(group) == 1 else join([each.values for each in group])
-    if exported.preprocessing:
-        require_known_categories(group[0].layouts.observation, values)
-    if state:
-        trajectories = [own for each in group for own in each.trajectories]
-        state = join([states.get(each, state) for each in trajectories])
-    output, state = actor.act(exported.inputs(values), state)
-    if state:
-        for i, trajectory in enumerate(trajectories):
-            next_states[trajectory] = [each[i : i + 1] for each in state]
-    if sets_outputs and len(group) == 1:
-        group[0].output = output
-    elif sets_outputs:
-        for i, each in enumerate(group):
-            each.output = output.rows(i, i + 1)
 
 
 def _rows(sources: list[tuple[Batch, int]]) -> Batch:

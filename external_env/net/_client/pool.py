@@ -185,6 +185,8 @@ class ConnectionPool:
         if reply.error is not None:
             raise reply.error.as_exception()
         welcome = msgspec.convert(reply.outcomes[0].result, wire.Welcome)
+        if not set(wire.FEATURES) <= set(welcome.features):
+            raise ConfigurationError("The server runs external-env's first release. Upgrade it.")
         if self._welcome is not None and welcome.spaces != self._welcome.spaces:
             raise ConfigurationError("The server has come back with other spaces.")
         self._hello.is_placed = True
@@ -203,6 +205,8 @@ def _parse(address: str) -> tuple[str, tuple[str, int]]:
         port = parts.port or _DEFAULT_PORTS.get(parts.scheme)
         if not (parts.hostname and port and parts.scheme in ("", *_DEFAULT_PORTS)):
             raise ValueError("it needs a host, and a port or else http:// or https://")
+        if parts.path.strip("/") or parts.query or parts.username is not None:
+            raise ValueError("this client connects to the port itself, with no path and no user")
     except (ValueError, TypeError) as error:
         raise ConfigurationError(
             f"The address is {address!r}, but {error}. Pass one like 'http://127.0.0.1:9900'."

@@ -43,7 +43,6 @@ class RemoteBackend:
         self._episodes = table_for(spaces, reward_window=welcome.reward_window)
         self._outboxes: dict[Hashable, Outbox] = {}
         self.sender, self._monitor, self._lock = Sender(pool), pool.monitor, pool.monitor.lock
-        self._has_provisional = wire.PROVISIONAL_ACTIONS in welcome.features
         self._step_bytes = {each: _step_bytes(each) for each in spaces.layouts.values()}
         self._numbers = itertools.count()
         self._is_closed = False
@@ -52,9 +51,7 @@ class RemoteBackend:
         with self._lock:
             self._admit("start_episode", (episode_id,))
             self._episodes.start(episode_id, training_enabled)
-            outbox = self._outboxes[episode_id] = Outbox(
-                episode_id, self._new_wire_id(episode_id), training_enabled
-            )
+            outbox = self._outboxes[episode_id] = Outbox(episode_id, self._new_wire_id(episode_id))
             self.sender.outboxes[outbox.wire_id] = outbox
             outbox.add(wire.StartEpisode(outbox.wire_id, training_enabled))
         self._flush(outbox)
@@ -181,29 +178,25 @@ class RemoteBackend:
 
     # Sending.
 
-    def _encode_observations(self, observations: Iterable[Observations], row: int = 0) -> Any:
+    def _encode_observations(self, observations: Iterable[Observations]) -> Any:
         return self._codec.name_agents(
             {
-                o.agent: codec.encode(o.layouts.observation, o.values, row)
+                o.agent: codec.encode(o.layouts.observation, o.values)
                 for o in observations
                 if o.values
             }
         )
 
     def _log_message(
-        self,
-        outbox: Outbox,
-        given: Sequence[Observations],
-        acting: Sequence[Observations],
-        row: int = 0,
+        self, outbox: Outbox, given: Sequence[Observations], acting: Sequence[Observations]
     ) -> wire.LogAction:
         return wire.LogAction(
             outbox.wire_id,
-            self._encode_observations(given, row),
+            self._encode_observations(given),
             self._by_agent(
-                acting, lambda o, output: codec.encode(o.layouts.action, output.actions, row)
+                acting, lambda o, output: codec.encode(o.layouts.action, output.actions)
             ),
-            self._by_agent(acting, lambda _, output: known_logp(output, row)),
+            self._by_agent(acting, lambda _, output: known_logp(output, 0)),
         )
 
     def _by_agent(
@@ -247,21 +240,18 @@ class RemoteBackend:
         them only once it hears that the caller has had them.
         """
         ids, until = [outbox.wire_id for outbox in outboxes], deadline.get()
-        is_provisional, on_response = until < math.inf and self._has_provisional, None
-        if until < math.inf and not is_provisional:
-            self._require_simple_episodes()
-            on_response = self._restart_if_left
+        is_provisional = until < math.inf
         message: wire.CallMessage = wire.GetActions(ids, encoded, is_provisional)
         if is_single := call.name == "get_action":
             message = wire.GetAction(ids[0], encoded[0], is_provisional)
         try:
             requests = [self._pool.encode(message)]
         except errors.BadRequest:
-            if is_single or not self._has_provisional:
+            if is_single:
                 raise
             requests, is_provisional = self._in_halves(ids, encoded), True
         delivery = self.sender.request(
-            outboxes, requests, until, _confirm if is_provisional else on_response
+            outboxes, requests, until, _confirm if is_provisional else None
         )
         for outbox in outboxes:
             if outbox.error is not None:
@@ -295,21 +285,6 @@ class RemoteBackend:
                 for outbox in meant or outboxes:
                     self.sender.give_up(outbox, error, is_gone=bool(meant))
         return error
-
-    def _require_simple_episodes(self) -> None:
-        if self._spaces.is_multi_agent or self._episodes.reward_window:
-            raise errors.InvalidCall(
-                "With many agents or a reward_window, timeout_s needs a later release of the "
-                "server. Upgrade the server, or leave timeout_s out."
-            )
-
-    def _restart_if_left(self, delivery: Delivery) -> None:
-        """The first release cannot take an action back, except by ending the episode before it."""
-        if delivery.is_left and not any(outcome.error for outcome in delivery.responses):
-            for outbox in delivery.outboxes:
-                start = wire.StartEpisode(outbox.wire_id, outbox.training_enabled)
-                if outbox.error is None:
-                    outbox.messages[:0] = wire.AbandonEpisode(outbox.wire_id), start
 
     def _give_up(self, outbox: Outbox, error: BaseException) -> None:
         """Ends an episode here and on the server. It needs the lock held."""

@@ -28,7 +28,6 @@ class Outbox:
 
     episode_id: Hashable
     wire_id: str | int
-    training_enabled: bool
     messages: list[Any] = field(default_factory=list)
     """Each is a call, or has a method ``to_call``."""
     num_calls: int = 0

@@ -16,12 +16,9 @@ MAGIC = b"\xeeEXTENV1"
 # Each binary message comes after its length.
 LENGTH = struct.Struct(">I")
 
-# What a server may announce in its hello. A client uses nothing else that was added to version 1.
-LOCAL_INFERENCE_2 = "local_inference_2"
-"""``log_steps``, the ``distribution`` of ``log_action``, and ``get_policy`` in format 2."""
-PROVISIONAL_ACTIONS = "provisional_actions"
-"""``confirm_action``, and the ``provisional`` of ``get_action`` and ``get_actions``."""
-FEATURES = [LOCAL_INFERENCE_2, PROVISIONAL_ACTIONS]
+# What version 1 has gained since its first release. Servers announce it, and clients require it.
+FEATURES = ["local_inference_2", "provisional_actions"]
+POLICY_FORMAT = 2
 
 MAX_CALLS = 1024
 MAX_CHANNELS = 256
@@ -131,10 +128,9 @@ class AbandonEpisode(CallMessage, tag="abandon_episode"):
 
 
 class GetPolicy(CallMessage, tag="get_policy"):
-    """The result is the policy, for local inference. Format 1 omits a graph with this hash."""
+    """The result is the policy, for local inference. Ask for format 2."""
 
-    graph_hash: Name = ""
-    format: Annotated[int, Meta(ge=1, le=2)] = 1
+    format: Count = 1
 
 
 AnyCall = (

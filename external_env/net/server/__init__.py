@@ -3,7 +3,7 @@
 import ipaddress
 import ssl
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from external_env._spaces import json_format
 from external_env._spaces.spaces import Spaces
@@ -27,7 +27,8 @@ class PolicyServer(ExternalEnv):
         port: 0 picks a free one. Several runners take this one and those after it.
         token: A secret that every client must send.
         agents: Names many agents that share the spaces.
-        tls: A server context with its certificate loaded.
+        tls: A server context with its certificate loaded. Any host but loopback needs one, unless
+            ``False`` says that a proxy or the network protects the token.
         client_timeout_s: A client with no connection and no request for this long has vanished,
             and its episodes end as truncated.
         limits: Changes to the fields of ``Limits``, by name.
@@ -51,12 +52,12 @@ class PolicyServer(ExternalEnv):
         port: int = 9900,
         token: str | None = None,
         agents: Iterable[str | int] | None = None,
-        tls: ssl.SSLContext | None = None,
+        tls: ssl.SSLContext | Literal[False] | None = None,
         client_timeout_s: float = 60.0,
         limits: dict[str, float] | None = None,
         **options: Any,
     ) -> None:
-        _refuse_mistakes(host, port, token, client_timeout_s)
+        _refuse_mistakes(host, port, token, tls, client_timeout_s)
         is_many = agents is not None or any(
             isinstance(s, dict) for s in (action_space, observation_space)
         )
@@ -90,7 +91,7 @@ class PolicyServer(ExternalEnv):
         handshake = Handshake(
             RequestHandler(state.collector, own_limits, strict=strict), welcome, token
         )
-        state.server = Endpoint(handshake, host, port, tls, client_timeout_s)
+        state.server = Endpoint(handshake, host, port, tls or None, client_timeout_s)
 
     @property
     def port(self) -> int:
@@ -114,7 +115,9 @@ def _endpoint(server: PolicyServer) -> Endpoint:
     return cast(Endpoint, state_of(server).server)
 
 
-def _refuse_mistakes(host: str, port: int, token: str | None, client_timeout_s: float) -> None:
+def _refuse_mistakes(
+    host: str, port: int, token: str | None, tls: object, client_timeout_s: float
+) -> None:
     if not (isinstance(port, int) and 0 <= port < 2**16):
         raise ConfigurationError(f"port is {port!r}. Pass a number from 0 to 65535.")
     if token is not None and not (isinstance(token, str) and token):
@@ -128,6 +131,12 @@ def _refuse_mistakes(host: str, port: int, token: str | None, client_timeout_s: 
     if token is None and not is_loopback:
         raise ConfigurationError(
             f"host={host!r} can be reached from other machines, so the server needs a token."
+        )
+    if tls is None and not is_loopback:
+        raise ConfigurationError(
+            f"On host={host!r} the token would be sent unencrypted. Give the server a certificate "
+            "(--tls-cert, or tls=), or pass --no-tls (tls=False) if a proxy or the network "
+            "protects it."
         )
 
 

@@ -6,10 +6,10 @@ import socket
 import ssl
 import threading
 
-from external_env._core.state import Runner, TrainerStatus
 from external_env.errors import ConfigurationError, EnvClosed
 from external_env.net.server._handshake import Handshake
 from external_env.net.server._listener import Listener
+from external_env.net.trainer import Runner, TrainerStatus
 
 # How long a remote runner keeps the trainer waiting, with clients and without.
 _SAMPLE_TIMEOUT_S, _IDLE_SAMPLE_TIMEOUT_S = 1.0, 0.05

@@ -14,15 +14,15 @@ from external_env._core.arguments import Site
 from external_env._core.calls import validator_for
 from external_env._core.collector import Collector
 from external_env._core.records import Call
-from external_env._core.state import Runner
 from external_env._messages import call_error
-from external_env.net._wire import codec, first_policy_format
+from external_env.net._wire import codec
 from external_env.net._wire import protocol as wire
 from external_env.net.server import _tasks
 from external_env.net.server._clients import Clients, Exchange, Key, Link
 from external_env.net.server._monitoring import Statistics
 from external_env.net.server._tasks import Task
 from external_env.net.server._uploads import Uploads, by_episode
+from external_env.net.trainer import Runner
 
 _POLL_S = 0.002
 
@@ -54,7 +54,7 @@ class RequestHandler:
         self._uploads = Uploads(self._calls, self._codec)
         self._in_progress = 0
         self._is_serving_soon = False
-        self._exports: dict[bool, asyncio.Future[Any]] = {}
+        self._export: asyncio.Future[Any] | None = None
         # A call that may have to wait is a task, and any other is a function.
         self._methods: dict[type, tuple[str, Callable[..., Any], bool]] = {
             kind: (name, getattr(self, f"_{name}"), name not in ("start_episode", "log_returns"))
@@ -318,17 +318,18 @@ class RequestHandler:
             self.clients.forget_episode(key)
 
     def _get_policy(self, name: str, call: wire.GetPolicy, link: Link) -> Task[Any]:
+        if call.format != wire.POLICY_FORMAT:
+            raise errors.CannotExport(
+                f"This server sends policies in format {wire.POLICY_FORMAT}, not {call.format}. "
+                'Install its release of external-env in the client, or use inference_mode="remote".'
+            )
         while self.runner is None or not self.collector.is_sampled:  # Its weights come before that.
             if self.collector.is_closed:
                 raise errors.EnvClosed("get_policy: the env was closed.")
             yield from _tasks.sleep(10 * _POLL_S)
-        runner, is_first_format = self.runner, call.format == 1
-        export = self._exports.get(is_first_format)
-        if export is None or export.done():  # Clients that ask together share one.
-            export = self._exports[is_first_format] = asyncio.get_running_loop().run_in_executor(
-                None, lambda: runner.export_policy(for_one_row=is_first_format)
-            )
+        if self._export is None or self._export.done():  # Clients that ask together share one.
+            loop = asyncio.get_running_loop()
+            self._export = loop.run_in_executor(None, self.runner.export_policy)
+        export = self._export
         yield lambda resume: export.add_done_callback(lambda _: resume())
-        if is_first_format:
-            return first_policy_format.to_wire(export.result(), self._spaces, call.graph_hash)
         return export.result().to_builtins()

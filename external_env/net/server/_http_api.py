@@ -114,12 +114,9 @@ def application(handshake: Handshake) -> web.Application:
         gauges = {"connections": len(handshake.connections), "clients": len(requests.clients)}
         if (runner := requests.runner) is not None:
             gauges |= {"weights_version": runner.weights_version, "policy_lag": runner.policy_lag}
-        lines = [
-            *_monitoring.metrics(requests.collector, requests.statistics, gauges),
-            *_monitoring.labelled("calls_total", "counter", "call", requests.calls),
-            *_monitoring.labelled("errors_total", "counter", "code", requests.failures),
-        ]
-        return web.Response(text="".join(lines))
+        counts = requests.calls, requests.failures
+        text = _monitoring.metrics(requests.collector, requests.statistics, gauges, *counts)
+        return web.Response(body=text, content_type="text/plain", charset="utf-8")
 
     async def description(request: web.Request) -> web.Response:
         return _json(openapi())

@@ -4,15 +4,21 @@ import bisect
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from external_env._core.collector import Collector
 from external_env._core.records import EpisodeState
-from external_env._core.state import TrainerStatus
 from external_env.net._wire import protocol as wire
+from external_env.net.trainer import TrainerStatus
 
 _LATENCY_BOUNDS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _RETURN_WINDOW = 100
+_PREFIX = "external_env_"
 
 
 class Statistics:
@@ -63,9 +69,13 @@ def is_ready(parts: Mapping[str, str]) -> bool:
 
 
 def metrics(
-    collector: Collector, statistics: Statistics, gauges: Mapping[str, float]
-) -> Iterator[str]:
-    """Yields Prometheus's text format, with these gauges too. No label holds a client's text."""
+    collector: Collector,
+    statistics: Statistics,
+    gauges: Mapping[str, float],
+    calls: Mapping[str, int],
+    errors: Mapping[str, int],
+) -> bytes:
+    """Returns Prometheus's text format, with these gauges too. No label holds a client's text."""
     trainer = statistics.trainer or TrainerStatus(steps_trained=collector.batcher.num_taken)
     values = {
         **gauges,
@@ -80,27 +90,37 @@ def metrics(
         values["episode_return_mean"] = sum(statistics.returns) / len(statistics.returns)
     if trainer.checkpoint_time is not None:
         values["checkpoint_age_seconds"] = round(time.time() - trainer.checkpoint_time, 3)
-    for name, value in values.items():
-        kind = "counter" if name.endswith("_total") else "gauge"
-        yield f"# TYPE external_env_{name} {kind}\nexternal_env_{name} {value}\n"
     dropped = {
         "update_failed": trainer.steps_dropped,
+        "runner_died": trainer.steps_lost,
         "left_out": collector.batcher.num_discarded,
         "unknown_episode": statistics.steps_of_unknown_episodes,
         "not_recorded": collector.recording.steps_dropped,
     }
-    yield from labelled("steps_dropped_total", "counter", "reason", dropped)
-    failing = {part: int(w == "failing") for part, w in readiness(collector, statistics).items()}
-    yield from labelled("failing", "gauge", "part", failing)
-    name = "external_env_action_latency_seconds"
-    yield f"# TYPE {name} histogram\n"
-    counts = list(itertools.accumulate(statistics.latencies))
-    for bound, count in zip((*_LATENCY_BOUNDS_S, "+Inf"), counts, strict=True):
-        yield f'{name}_bucket{{le="{bound}"}} {count}\n'
-    yield f"{name}_sum {statistics.latency_sum_s}\n{name}_count {counts[-1]}\n"
+    failing = {part: word == "failing" for part, word in readiness(collector, statistics).items()}
+    bounds = map(str, (*_LATENCY_BOUNDS_S, "+Inf"))
+    buckets = list(zip(bounds, itertools.accumulate(statistics.latencies), strict=True))
+    families = [
+        *(_family(name, value=value) for name, value in values.items()),
+        _labelled("steps_dropped_total", "reason", dropped),
+        _labelled("failing", "part", failing),
+        _labelled("finding", "id", dict.fromkeys(trainer.findings, 1)),
+        _labelled("calls_total", "call", calls),
+        _labelled("errors_total", "code", errors),
+        HistogramMetricFamily(
+            f"{_PREFIX}action_latency_seconds", "", buckets, statistics.latency_sum_s
+        ),
+    ]
+    return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
-def labelled(name: str, kind: str, label: str, values: Mapping[str, int]) -> Iterator[str]:
-    yield f"# TYPE external_env_{name} {kind}\n"
+def _family(name: str, **content: Any) -> Any:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(_PREFIX + name, "", **content)
+
+
+def _labelled(name: str, label: str, values: Mapping[str, float]) -> Any:
+    family = _family(name, labels=[label])
     for key, value in sorted(values.items()):
-        yield f'external_env_{name}{{{label}="{key}"}} {value}\n'
+        family.add_metric([key], value)
+    return family

@@ -102,7 +102,7 @@ class StepWriter:
         if layouts.action.has_continuous:
             unclipped = table.to_array(layouts.action, drawn) if is_rllib else columns["actions"]
             columns["unclipped_actions"] = unclipped
-        return table.with_metadata(pa.table(columns), self._spaces)
+        return table.finished(pa.table(columns), self._spaces)
 
     def _number(self, is_end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each step's number in its episode, and the ends after long episodes are cut."""

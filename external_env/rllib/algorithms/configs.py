@@ -71,6 +71,8 @@ class ActorCriticConfig(ScalingConfig):
 class VTraceConfig(ActorCriticConfig):
     """What APPO and IMPALA share."""
 
+    takes_empty_samples = True
+
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class)
         self.normalize = self.scale_rewards = True

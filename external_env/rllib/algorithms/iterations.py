@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from external_env._core.state import TrainerStatus
-from external_env.rllib.runners.sampling import RETURN_WINDOW, Progress, sampling_of
+from external_env.net.trainer import TrainerStatus, server_of
+from external_env.rllib.runners.progress import RETURN_WINDOW, Progress
+from external_env.rllib.runners.sampling import sampling_of
 
 # A remote runner that is waiting for a batch answers nothing else meanwhile.
 _RUNNER_TIMEOUT_S = 30.0
@@ -37,16 +38,6 @@ def iterations(algo: Any, goal: Goal, progress: Progress) -> Iterator[dict[str, 
         yield result
 
 
-def keep_details(algo: Any) -> None:
-    """Has every runner count logged steps and the numbers in infos, in its ``Progress``."""
-
-    def switch_on(runner: Any) -> None:
-        if (sampling := sampling_of(runner)) is not None:
-            sampling.keeps_details = True
-
-    algo.env_runner_group.foreach_env_runner(switch_on)
-
-
 def stop_serving(algo: Any) -> None:
     """Makes the local runner leave ``sample()``, even if its env is idle. It is thread-safe."""
     if (sampling := sampling_of(algo.env_runner)) is not None:
@@ -63,8 +54,8 @@ def report(algo: Any, status: TrainerStatus) -> None:
     """Gives each env that is a server a copy of the status."""
 
     def deliver(runner: Any) -> None:
-        if (sampling := sampling_of(runner)) is not None and sampling.state.server is not None:
-            sampling.state.server.report(replace(status))
+        if (sampling := sampling_of(runner)) and (server := server_of(sampling.state)):
+            server.report(replace(status))
 
     algo.env_runner_group.foreach_env_runner(deliver, timeout_seconds=_RUNNER_TIMEOUT_S)
 
@@ -73,8 +64,11 @@ def _finish(runner: Any) -> tuple[int, str | None]:
     if (sampling := sampling_of(runner)) is None:
         return 0, None
     sampling.state.shut_down()
-    collector = sampling.state.collector
-    return collector.count_untaken() + sampling.take_progress().steps, collector.recording.problem
+    collector, progress = sampling.state.collector, sampling.take_progress()
+    return (
+        collector.count_untaken() + progress.steps + progress.lost_steps,
+        collector.recording.problem,
+    )
 
 
 def server_addresses(algo: Any) -> list[str]:

@@ -20,6 +20,7 @@ from external_env.rllib.algorithms.targets import (
 
 OWN_SHARE = "own_action_share"
 """The metric that says how many of a batch's rows hold an action of the policy's own."""
+DIVERGENCE, MEAN_VALUE = "approx_kl", "vf_mean"
 
 # A probability ratio beyond e to this power comes from no recent weights, and could overflow.
 _LARGEST_LOG_RATIO = 20.0
@@ -91,12 +92,14 @@ class Objective:
         """Returns the loss, and its terms under RLlib's names."""
         is_own, is_valued = batch[TRAINS_POLICY] > 0, batch[TRAINS_CRITIC] > 0
         advantages, targets = batch[ADVANTAGES][is_own], batch[VALUE_TARGETS][is_valued]
+        figures = {OWN_SHARE: is_own.float().mean(), MEAN_VALUE: _mean(outputs.values[is_valued])}
         if outputs.reference_logps is None:
             gains = outputs.logps[is_own] * advantages
         else:
             ratios = ratio_of(outputs.logps[is_own], outputs.reference_logps[is_own])
             clipped = ratios.clamp(1 - self.ratio_clip, 1 + self.ratio_clip)
             gains = torch.minimum(ratios * advantages, clipped * advantages)
+            figures[DIVERGENCE] = _mean((ratios - 1 - ratios.clamp(min=1e-20).log()).detach())
         errors, spread = outputs.values[is_valued] - targets, _deviation(targets)
         squared = (errors * self._critic_factor(scale, targets, spread)) ** 2
         divergences = gains[:0] if outputs.divergences is None else outputs.divergences[is_own]
@@ -113,9 +116,8 @@ class Objective:
             + divergence_weight * terms["mean_kl_loss"]
         )
         explained = 1 - (_deviation(errors.detach()) / spread) ** 2
-        terms["vf_explained_var"] = explained.nan_to_num(0).clamp(min=-1)
-        terms[OWN_SHARE] = is_own.float().mean()
-        return loss, {name: each.detach() for name, each in terms.items()}
+        figures["vf_explained_var"] = explained.nan_to_num(0).clamp(min=-1)
+        return loss, {name: each.detach() for name, each in (terms | figures).items()}
 
     def _critic_factor(
         self, scale: ValueScale | None, targets: torch.Tensor, spread: torch.Tensor

@@ -3,7 +3,6 @@
 from typing import Any
 
 import tree
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.execution.rollout_ops import standardize_fields
 from ray.rllib.policy.sample_batch import concat_samples
 from ray.rllib.utils.metrics import (
@@ -14,6 +13,7 @@ from ray.rllib.utils.metrics import (
 
 from external_env.errors import ConfigurationError
 from external_env.rllib import internals
+from external_env.rllib.algorithms.base import ServedAlgorithm
 from external_env.rllib.algorithms.objective import OWN_SHARE
 from external_env.rllib.algorithms.targets import ADVANTAGES
 from external_env.rllib.algorithms.training_step import sample_batches
@@ -21,7 +21,7 @@ from external_env.rllib.algorithms.training_step import sample_batches
 _HAS_ACTED = "external_env_has_acted"
 
 
-class NeedsOwnActions(Algorithm):
+class NeedsOwnActions(ServedAlgorithm):
     """Stops a run in which the policy never acts, since it could not change."""
 
     _has_acted = False

@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.dqn.dqn import calculate_rr_weights
 from ray.rllib.utils.from_config import from_config
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, ReplayBuffer
 
 from external_env.rllib import internals
+from external_env.rllib.algorithms.base import ServedAlgorithm
 from external_env.rllib.algorithms.configs import ScalingConfig
 from external_env.rllib.algorithms.training_step import (
     count_steps,
@@ -78,7 +78,7 @@ class ReplayConfig(ScalingConfig):
         return buffer | {"type": f"MultiAgent{kind}ReplayBuffer"}
 
 
-class Replaying(Algorithm):
+class Replaying(ServedAlgorithm):
     """Learns only once the buffer has filled. A resumed run has to fill it again."""
 
     _stored_steps = 0

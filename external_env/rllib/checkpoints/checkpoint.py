@@ -1,8 +1,10 @@
 """Builds a runner with a checkpoint's policy, for any env, without an algorithm and without Ray."""
 
+import functools
+import hashlib
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,24 +16,32 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_context import EnvContext
 
 from external_env import _loading
-from external_env._inference.actor import ExportedPolicy
 from external_env._messages import describe
 from external_env._spaces import json_format
 from external_env._spaces.spaces import Spaces
+from external_env._storage.checkpoints import (
+    ABOUT,
+    CONNECTORS,
+    CONSTRUCTOR,
+    MODULES,
+    RUN_FILE,
+    STATE,
+    checkpoints_of,
+    not_whole,
+    require_whole,
+)
 from external_env.env import ExternalEnv, has_many_agents, state_of
 from external_env.errors import ConfigurationError, ExternalEnvError
 from external_env.multi_agent import env_without_loop
+from external_env.policy.loaded import LoadedPolicy
 from external_env.rllib import internals
 from external_env.rllib.checkpoints import pickles
+from external_env.rllib.checkpoints.policy import PipelinePolicy, fastest_policy
 from external_env.rllib.env_runner import ExternalEnvRunner
 from external_env.rllib.multi_agent_runner import ExternalMultiAgentEnvRunner
-from external_env.rllib.runners.sampling import SPACES, create_env, sampling_of
+from external_env.rllib.runners.sampling import SPACES, create_env
 
-RUN_FILE = "external_env_run.json"
-_MODULES = "learner_group/learner/rl_module"
 _LIFETIME = "num_env_steps_sampled_lifetime"
-_CONNECTORS = ("env_to_module_connector", "module_to_env_connector")
-_OLD_STATE, _ABOUT = "algorithm_state.pkl", "rllib_checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -44,28 +54,32 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: str | Path) -> "Checkpoint":
-        """Takes an RLlib checkpoint, or the folder of a run of ours."""
+        """Takes an RLlib checkpoint, or the folder of a run of ours. It must be whole."""
         path = Path(path).absolute()
-        folder = path / "checkpoint" if (path / "checkpoint").is_dir() else path
-        if not (folder / _OLD_STATE).is_file():
+        folder = next(iter(checkpoints_of(path)), path)
+        if not any((folder / name).exists() for name in (STATE, ABOUT, RUN_FILE)):
             raise ConfigurationError(f"There is no checkpoint of an RLlib algorithm in {path}.")
-        files = [folder / _OLD_STATE, *folder.glob("policies/**/*")]
-        if (folder / _MODULES).is_dir():
-            files = [folder / "class_and_ctor_args.pkl"]
-            for part in _MODULES, "env_runner", *_CONNECTORS:
+        require_whole(folder)
+        files = [folder / STATE, *folder.glob("policies/**/*")]
+        if (folder / MODULES).is_dir():
+            files = [folder / CONSTRUCTOR]
+            for part in MODULES, "env_runner", *CONNECTORS:
                 files += (folder / part).rglob("*")
-        files += [folder / RUN_FILE, folder / _ABOUT, folder / "metadata.json"]
-        return cls(
-            path, {f.relative_to(folder).as_posix(): f.read_bytes() for f in files if f.is_file()}
-        )
+        files += [folder / RUN_FILE, folder / ABOUT, folder / "metadata.json"]
+        contents = {f.relative_to(folder).as_posix(): f.read_bytes() for f in files if f.is_file()}
+        checkpoint = cls(folder, contents)
+        for policy in () if checkpoint.is_old_stack else checkpoint.config().policies:
+            if (name := f"{MODULES}/{policy}/module_state.pkl") not in contents:
+                raise not_whole(folder, f"{name} is missing")
+        return checkpoint
 
     @property
     def is_old_stack(self) -> bool:
-        return _OLD_STATE in self.files
+        return STATE in self.files
 
     @property
     def ray_version(self) -> str:
-        about = self.files.get(_ABOUT) or self.files.get("metadata.json") or b"{}"
+        about = self.files.get(ABOUT) or self.files.get("metadata.json") or b"{}"
         return str(json.loads(about).get("ray_version", "an unknown release"))
 
     @property
@@ -75,14 +89,37 @@ class Checkpoint:
             return Version(self.ray_version) < Version("2.44")
         return False
 
+    def _external_env_policy(self, spaces: Spaces | None) -> LoadedPolicy:
+        policy = fastest_policy(self._runner_for(self.stored_spaces() or spaces or self.spaces()))
+        digest = hashlib.sha256(b"".join(data for _, data in sorted(self.files.items())))
+        policy.name = f"{self.path}, sha256 {digest.hexdigest()[:12]}"
+        return policy
+
+    def in_pipeline(self) -> PipelinePolicy:
+        """Returns its policy as RLlib itself runs it."""
+        return PipelinePolicy(self._runner_for(self.spaces()))
+
+    def _runner_for(self, spaces: Spaces) -> Callable[[], Any]:
+        return functools.partial(_idle_runner, self, spaces)
+
     def unpickle(self, name: str) -> Any:
         return pickles.load(self.files[name], self._missing)
 
-    def config(self) -> Any:
-        """Returns the config that it was trained with."""
+    def config(self, *, is_whole: bool = False) -> Any:
+        """Returns the config that it was trained with.
+
+        Args:
+            is_whole: Everything that it names must be importable, as it must for training on.
+        """
+        if is_whole:
+            config = self.config()
+            with self._explained():
+                if self._missing:
+                    raise ImportError("a part of its config is missing")
+            return config
         with self._explained():
             if not self.is_old_stack:
-                (state,), _ = self.unpickle("class_and_ctor_args.pkl")["ctor_args_and_kwargs"]
+                (state,), _ = self.unpickle(CONSTRUCTOR)["ctor_args_and_kwargs"]
                 return AlgorithmConfig.from_state(state)
             from external_env.rllib.checkpoints import old_stack
 
@@ -112,18 +149,13 @@ class Checkpoint:
         """
         with self._explained(f" for the spaces {env.observation_space} and {env.action_space}"):
             if not self.is_old_stack:
-                config = self.config().copy(copy_frozen=False)
-                config.episodes_to_numpy &= may_be_direct  # The direct policy needs this setting.
-                return self._env_runner(config, env, explore)
+                runner = bare_runner(
+                    self.config(), env, explore=explore, may_be_direct=may_be_direct
+                )
+                return self._restored(runner, env)
             from external_env.rllib.checkpoints import old_stack
 
             return old_stack.worker_of(self, _alone(self.config(), explore), env)
-
-    def export(self, spaces: Spaces) -> ExportedPolicy:
-        """Raises ``CannotExport`` if the policy cannot run outside RLlib."""
-        runner = self.runner(env_without_loop(spaces), explore=False)
-        exported: ExportedPolicy = sampling_of(runner).export_policy(False)
-        return exported
 
     def weights(self) -> dict[str, dict[str, Any]]:
         """Returns all that was trained, the critics included, by policy and by name."""
@@ -150,7 +182,7 @@ class Checkpoint:
 
     def _runners_spaces(self) -> Any:
         if self.is_old_stack:
-            return self.unpickle(_OLD_STATE).get("worker", {}).get(SPACES)
+            return self.unpickle(STATE).get("worker", {}).get(SPACES)
         return "env_runner/state.pkl" in self.files and self.unpickle("env_runner/state.pkl").get(
             SPACES
         )
@@ -175,9 +207,7 @@ class Checkpoint:
             from external_env.rllib.checkpoints import old_stack
 
             return old_stack.spaces_of(self)
-        name = next(
-            n for n in self.files if n.endswith(f"{_CONNECTORS[0]}/class_and_ctor_args.pkl")
-        )
+        name = next(n for n in self.files if n.endswith(f"{CONNECTORS[0]}/class_and_ctor_args.pkl"))
         arguments, keywords = self.unpickle(name)["ctor_args_and_kwargs"]
         observation, action = arguments[:2] or (
             keywords[f"input_{n}_space"] for n in ("observation", "action")
@@ -186,19 +216,18 @@ class Checkpoint:
             return Spaces.multi(dict(action), dict(observation), None)
         return Spaces.single(action, observation)
 
-    def _env_runner(self, config: Any, env: ExternalEnv, explore: bool) -> Any:
-        runner = bare_runner(config, env, explore=explore)
+    def _restored(self, runner: Any, env: ExternalEnv) -> Any:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             for relative, data in self.files.items():
                 (folder / relative).parent.mkdir(parents=True, exist_ok=True)
                 (folder / relative).write_bytes(data)
-            modules = folder / _MODULES
+            modules = folder / MODULES
             runner.module.restore_from_path(
                 modules if has_many_agents(env) else modules / "default_policy"
             )
             pipelines = internals.env_to_module(runner), internals.module_to_env(runner)
-            for part, pipeline in zip(_CONNECTORS, pipelines, strict=True):
+            for part, pipeline in zip(CONNECTORS, pipelines, strict=True):
                 for place in folder / "env_runner" / part, folder / part:
                     if place.is_dir():
                         pipeline.restore_from_path(place)
@@ -207,10 +236,16 @@ class Checkpoint:
         return runner
 
 
-def bare_runner(config: Any, env: ExternalEnv, *, explore: bool) -> Any:
+def _idle_runner(checkpoint: Checkpoint, spaces: Spaces) -> Any:
+    return checkpoint.runner(env_without_loop(spaces), explore=False, may_be_direct=False)
+
+
+def bare_runner(config: Any, env: ExternalEnv, *, explore: bool, may_be_direct: bool = True) -> Any:
     """A new-stack runner for a training config, with fresh weights."""
     runner_class = ExternalMultiAgentEnvRunner if has_many_agents(env) else ExternalEnvRunner
-    runner = runner_class(config=_alone(config, explore), env_creator=lambda _: env)
+    config = _alone(config, explore)
+    config.episodes_to_numpy &= may_be_direct  # The direct policy needs this setting.
+    runner = runner_class(config=config, env_creator=lambda _: env)
     internals.freeze_filters(internals.learning_filters(internals.env_to_module(runner).connectors))
     return runner
 

@@ -1,87 +1,85 @@
 """Exports a checkpoint's policy, and verifies the file before it is written."""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from external_env._core.records import Observations
 from external_env._inference.actor import ExportedActor, ExportedPolicy
-from external_env._inference.distributions import NumpyNoise
+from external_env._inference.distributions import Distribution, NumpyNoise
 from external_env._inference.preprocessing import Normalize
 from external_env._messages import brief
 from external_env._spaces.layout import Batch, join
 from external_env._spaces.sampling import is_mask, random_value
 from external_env._spaces.spaces import ONLY_AGENT, Agent, Layouts, Spaces
+from external_env._storage.files import atomic_write
 from external_env.errors import CannotExport, ConfigurationError
-from external_env.policy._sources import InRllib
-from external_env.policy.onnx_file import DISTRIBUTION, OnnxFile, leaf_names, metadata
+from external_env.policy.onnx_file import DISTRIBUTION, FilePolicy, leaf_names
+from external_env.policy.player import Player
 from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from external_env.rllib.checkpoints.onnx_graph import to_model
 
 _EPISODES, _STEPS = 16, 4
+# Two actions whose log-probabilities, or values, are closer than this may be ranked either way.
+_TIE = 1e-5
 
 
-def export(path: Path, spaces: Spaces, file: Path, only_agent: Agent) -> None:
-    checkpoint = Checkpoint.read(path)
-    reference, policy = InRllib(checkpoint, spaces), checkpoint.export(spaces)
+def export(checkpoint: Checkpoint, file: Path, only_agent: Agent) -> None:
+    reference = checkpoint.in_pipeline()
+    spaces, policy = reference.spaces, reference.export()
     agents = {key: "any" if spaces.takes_any_agent else key for key in spaces.layouts}
     if only_agent is not None:
         keys = [key for key in spaces.layouts if str(key) == str(only_agent)]
         if not keys:
             raise ConfigurationError(f"There is no agent {only_agent!r} in {list(spaces.layouts)}.")
         actor = policy.actors[policy.actor_of_agent[list(spaces.layouts).index(keys[0])]]
-        policy, spaces = (
-            ExportedPolicy(policy.version, [actor], [0]),
-            Spaces.single(*spaces.pairs[keys[0]]),
-        )
-        agents = {ONLY_AGENT: keys[0]}
-    graph = to_model(spaces, policy)
-    written = OnnxFile(graph, json.loads(metadata(spaces, policy)))
-    for key, agent in agents.items():
-        number = written.actor_of_agent[key]
-        _verify(written, number, policy.actors[number], spaces.layouts[key], reference, agent)
-    partial = file.with_name(f".{file.name}.partial")
+        policy = ExportedPolicy(policy.version, [actor], [0])
+        spaces, agents = Spaces.single(*spaces.pairs[keys[0]]), {ONLY_AGENT: keys[0]}
+    written = FilePolicy(graph := to_model(spaces, policy))
+    for agent, number in zip(agents.values(), policy.actor_of_agent, strict=True):
+        layouts = reference.spaces.layouts[reference.spaces.key(agent)]
+        _verify(written, number, policy.actors[number], layouts, Player(reference), agent)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(graph)
-        partial.replace(file)
+        with atomic_write(file) as opened:
+            opened.write(graph)
     except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
         raise ConfigurationError(f"Cannot write {file}: {error.strerror}.") from error
 
 
 def _verify(
-    written: OnnxFile,
+    written: FilePolicy,
     number: int,
     actor: ExportedActor,
     layouts: Layouts,
-    reference: InRllib,
+    reference: Player,
     agent: Agent,
 ) -> None:
     """Plays a few steps of several episodes: one at a time in RLlib, and as a batch in the file."""
-    noise, state, memories = NumpyNoise(0), None, [None] * _EPISODES
+    noise, names = NumpyNoise(0), [DISTRIBUTION, *leaf_names(layouts.action)]
+    scale = actor.build(layouts.action, noise).scale
+    ranking = Distribution(scale, "default")
+    state = [each.repeat(_EPISODES, 0) for each in actor.initial_state]
     for _ in range(_STEPS):
-        rows = [sample_observation(layouts, actor, noise.rng) for _ in memories]
-        names = [DISTRIBUTION, *leaf_names(layouts.action)]
-        (outputs, *actions), state = written.run(number, layouts, join(rows), state, names)
-        for i, row in enumerate(rows):
-            expected, memories[i] = reference.step(agent, layouts, row, memories[i], False, noise)
-            for leaf, ours, theirs in zip(
-                layouts.action.leaves, actions, expected.actions, strict=True
-            ):
-                width = np.nan_to_num(leaf.high.astype(float) - leaf.low, posinf=1.0)
-                is_close = np.allclose(ours[i], theirs[0], 1e-3, 1e-4 * np.minimum(width, 1e6))
-                # Two actions that are equally good, to rounding, may be ranked either way.
-                is_tied = (
-                    not leaf.is_continuous and np.diff(np.sort(outputs[i])).min(initial=1) < 1e-6
+        rows = [sample_observation(layouts, actor, noise.rng) for _ in range(_EPISODES)]
+        outputs, *results = written.run(number, names, join(rows), state)
+        actions, state = results[: len(names) - 1], results[len(names) - 1 :]
+        requests = [Observations((), layouts, row, agent) for row in rows]
+        expected = join([reference.act(i, [each])[0].actions for i, each in enumerate(requests)])
+        best = ranking.logp(outputs, scale.to_policy(actions))
+        for i, leaf in enumerate(layouts.action.leaves):
+            ours, theirs = actions[i], expected[i]
+            width = np.nan_to_num(leaf.high.astype(float) - leaf.low, posinf=1.0)
+            margin = 1e-4 * np.minimum(width, 1e6) + 1e-3 * abs(theirs) if leaf.is_continuous else 0
+            agrees = (abs(ours.astype(float) - theirs) <= margin).reshape(_EPISODES, -1).all(axis=1)
+            if not leaf.is_continuous:
+                swapped = scale.to_policy([*actions[:i], theirs, *actions[i + 1 :]])
+                agrees |= np.isclose(best, ranking.logp(outputs, swapped), _TIE, _TIE)
+            for row in np.flatnonzero(~agrees):
+                raise CannotExport(
+                    f"The file would give the action {brief(ours[row])} where the checkpoint "
+                    f"gives {brief(theirs[row])}, so it was not written."
                 )
-                if not (is_close or is_tied):
-                    raise CannotExport(
-                        f"The file would give the action {brief(ours[i])} where the checkpoint "
-                        f"gives {brief(theirs[0])}, so it was not written."
-                    )
 
 
 def sample_observation(

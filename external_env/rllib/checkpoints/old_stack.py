@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID
 from ray.rllib.utils.serialization import space_from_dict
@@ -14,9 +15,6 @@ from external_env.rllib.checkpoints.pickles import Missing
 from external_env.rllib.recipes import own_policy, recipe
 from external_env.rllib.rollout_worker import ExternalRolloutWorker
 
-if TYPE_CHECKING:
-    from external_env.rllib.checkpoints.checkpoint import Checkpoint
-
 # Of an earlier Ray's config, only these settings affect what the policy does with an observation.
 _KEPT_SETTINGS = (
     *("model", "normalize_actions", "clip_actions", "observation_filter"),
@@ -27,7 +25,20 @@ _KEPT_SETTINGS = (
 _ALGORITHMS = ("appo", "ppo", "impala", "dqn", "sac")
 
 
-def config_of(checkpoint: "Checkpoint") -> Any:
+class CheckpointFiles(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def files(self) -> dict[str, bytes]: ...
+
+    @property
+    def predates_us(self) -> bool: ...
+
+    def unpickle(self, name: str) -> Any: ...
+
+
+def config_of(checkpoint: CheckpointFiles) -> Any:
     state = checkpoint.unpickle("algorithm_state.pkl")
     algorithm = state["algorithm_class"]
     if not checkpoint.predates_us:
@@ -57,7 +68,7 @@ def _policy_of(names: set[str], mapping: Any, agent: Any, *more: Any, **keywords
     return str(agent if agent in names else mapping(agent, *more, **keywords))
 
 
-def spaces_of(checkpoint: "Checkpoint") -> Spaces:
+def spaces_of(checkpoint: CheckpointFiles) -> Spaces:
     """Returns the policies' spaces. With several policies, each is an agent of its own name."""
     pairs = {}
     for name, state in _policy_states(checkpoint).items():
@@ -71,7 +82,7 @@ def spaces_of(checkpoint: "Checkpoint") -> Spaces:
     return Spaces.listed(list(pairs), list(pairs.values()))
 
 
-def worker_of(checkpoint: "Checkpoint", config: Any, env: ExternalEnv) -> ExternalRolloutWorker:
+def worker_of(checkpoint: CheckpointFiles, config: Any, env: ExternalEnv) -> ExternalRolloutWorker:
     worker = ExternalRolloutWorker(
         config=config,
         env_creator=lambda _: env,
@@ -90,7 +101,7 @@ def worker_of(checkpoint: "Checkpoint", config: Any, env: ExternalEnv) -> Extern
     return worker
 
 
-def _restore_filter(checkpoint: "Checkpoint", policy_id: str, policy: Any) -> None:
+def _restore_filter(checkpoint: CheckpointFiles, policy_id: str, policy: Any) -> None:
     """Ray 2.38 keeps a filter with the worker, whether or not it used connectors."""
     for connector in policy.agent_connectors.connectors:
         if hasattr(connector, "filter"):
@@ -104,6 +115,6 @@ def _restore_filter(checkpoint: "Checkpoint", policy_id: str, policy: Any) -> No
             setattr(ours, name, theirs.std_array)
 
 
-def _policy_states(checkpoint: "Checkpoint") -> dict[str, Any]:
+def _policy_states(checkpoint: CheckpointFiles) -> dict[str, Any]:
     names = sorted(name for name in checkpoint.files if name.endswith("/policy_state.pkl"))
     return {name.split("/")[-2]: checkpoint.unpickle(name) for name in names}

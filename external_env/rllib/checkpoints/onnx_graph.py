@@ -16,7 +16,14 @@ from external_env._inference.networks import Mlp, Onnx, input_names
 from external_env._inference.preprocessing import Convert, Flatten, Normalize, resampled
 from external_env._spaces.layout import Leaf
 from external_env._spaces.spaces import Layouts, Spaces
-from external_env.policy.onnx_file import DISTRIBUTION, METADATA_KEY, leaf_names, metadata, prefix
+from external_env.policy.onnx_file import (
+    DISTRIBUTION,
+    METADATA_KEY,
+    leaf_names,
+    metadata,
+    prefix,
+    with_digest,
+)
 
 _OPSET, _IR_VERSION = 17, 8
 
@@ -33,7 +40,7 @@ def to_model(spaces_: Spaces, policy: ExportedPolicy) -> bytes:
         producer_name="external-env",
     )
     helper.set_model_props(model, {METADATA_KEY: metadata(spaces_, policy)})
-    return bytes(model.SerializeToString())
+    return with_digest(model.SerializeToString())
 
 
 class _Graph:

@@ -1,6 +1,5 @@
 """Starts a new run from another run's weights and observation scale."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +10,11 @@ from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID
 from external_env._spaces.spaces import Agent, Spaces
 from external_env.errors import ConfigurationError
 from external_env.multi_agent import env_without_loop
-from external_env.policy._policy import require_fit
+from external_env.policy.loading import require_fit
 from external_env.rllib import internals
 from external_env.rllib.algorithms.scales import ObservationScale
 from external_env.rllib.checkpoints.checkpoint import Checkpoint, bare_runner
 from external_env.rllib.runners.new_stack.default_modules import TorchNetwork
-from external_env.training.config import model_of
-from external_env.training.settings import Settings, merge
-
-# These options mean the same on both API stacks.
-_SHAPE = ("fcnet_hiddens", "fcnet_activation")
-_DQN_SHAPE = ("dueling", "hiddens", "num_atoms", "v_min", "v_max")
 
 
 @dataclass(frozen=True)
@@ -95,35 +88,13 @@ class WarmStart:
             require_fit(own, spaces, is_exact=True)
         self._runner = self._checkpoint.runner(env_without_loop(spaces), explore=False)
 
-    def adopt(self, settings: Settings) -> Settings:
-        """Returns the settings with the source's network and scaling, where they name no other."""
-        source = self._runner.config
-        is_same_stack = self._checkpoint.is_old_stack == (settings.stack == "old")
-        own = source.model if self._checkpoint.is_old_stack else source.model_config
-        if self._checkpoint.is_old_stack and hasattr(source, "policy_model_config"):
-            own = source.policy_model_config
-        model = {"fcnet_hiddens": [256, 256], "fcnet_activation": "tanh"}
-        model |= {name: own[name] for name in _SHAPE if name in own}
-        model |= model_of(source) if is_same_stack else {}
-        is_scaled = bool(source.get("normalize") or _filters(self._runner, self._spaces))
-        if settings.normalize not in (None, is_scaled):
-            how, flag = ("with", "--no-normalize") if is_scaled else ("without", "--normalize")
-            raise ConfigurationError(
-                f"The policy in {settings.init_from} was trained {how} --normalize, and would act "
-                f"differently with {flag}. Leave that out."
-            )
-        rllib = merge({"model": model}, settings.rllib)
-        for name in "normalize_actions", "clip_actions":
-            rllib.setdefault(name, getattr(source, name))
-        scale_rewards = settings.scale_rewards
-        if type(source).__name__.lower() == f"{settings.algo}config" and is_same_stack:
-            for name in _DQN_SHAPE if settings.algo == "dqn" else ():
-                rllib.setdefault(name, getattr(source, name))
-            if settings.algo in ("dqn", "sac") and scale_rewards is None:
-                scale_rewards = source.get("scale_rewards", False)  # So its action values hold.
-        return dataclasses.replace(
-            settings, normalize=is_scaled, scale_rewards=scale_rewards, rllib=rllib
-        )
+    @property
+    def config(self) -> Any:
+        return self._runner.config
+
+    @property
+    def is_normalized(self) -> bool:
+        return bool(self.config.get("normalize") or _filters(self._runner, self._spaces))
 
     def apply(self, algo: Any) -> None:
         is_new = algo.config.enable_rl_module_and_learner

@@ -18,10 +18,10 @@ from external_env._inference.action_scale import ActionForm, ActionScale
 from external_env._inference.preprocessing import ObservationFormat, Operation
 from external_env._messages import brief
 from external_env._spaces.layout import Layout, Leaf
+from external_env._spaces.sampling import MASK
 from external_env._spaces.spaces import Layouts
 from external_env.errors import ConfigurationError
 from external_env.rllib import _compat, internals
-from external_env.rllib.masking import MASK
 
 # An integer Box with more values than this is drawn from a Gaussian and rounded.
 _MOST_CATEGORIES = 1024

@@ -1,30 +1,60 @@
-"""What an env is told of its runner: the ``Runner`` for both API stacks."""
+"""What a runner shares with the other runners of its algorithm, on either API stack."""
 
 import json
+import os
+import threading
+import time
 
 import ray
 
-from external_env._inference.actor import ExportedPolicy
-from external_env.rllib import internals
+from external_env._loading import LAUNCH
+from external_env._ray import store
+from external_env.net.trainer import Runner, server_of
 from external_env.rllib.runners.sampling import Sampling
+
+_SECONDS_BETWEEN_COUNTS = 0.1
 
 
 def introduce(sampling: Sampling, worker_index: int, num_workers: int, log_dir: str | None) -> None:
-    """Tells an env that is a server which runner has built it."""
-    if (server := sampling.state.server) is not None:
+    """Tells an env that is a server which runner has built it, and has a run count its losses."""
+    if (server := server_of(sampling.state)) is not None:
         server.meet_runner(_RunnerInGroup(sampling, worker_index, num_workers, log_dir))
+    config = sampling.config
+    if worker_index and sampling.is_in_run and not config.in_evaluation:
+        _count_held_steps(sampling, f"{config.env_config.get(LAUNCH)}/held/{worker_index}")
 
 
-class _RunnerInGroup:
+def _count_held_steps(sampling: Sampling, key: str) -> None:
+    """Keeps in Ray's store what this process holds. If it dies, the next one reports that."""
+    process = [ray.util.get_node_ip_address(), os.getpid()]
+    owner, waiting, sampled = json.loads(store.get(key) or "[null, 0, 0]")
+    if owner != process:
+        sampling.progress.lost_steps += waiting
+        sampling.progress.steps += sampled
+
+    def keep_counting() -> None:
+        collector, before = sampling.state.collector, None
+        while not collector.is_closed:
+            progress = sampling.progress
+            counts = [collector.count_untaken() + progress.lost_steps, progress.steps]
+            if counts != before:
+                store.put(key, json.dumps([process, *(before := counts)]))
+            time.sleep(_SECONDS_BETWEEN_COUNTS)
+
+    threading.Thread(target=keep_counting, name="external-env: held steps", daemon=True).start()
+
+
+class _RunnerInGroup(Runner):
     def __init__(
         self, sampling: Sampling, worker_index: int, num_workers: int, log_dir: str | None
     ) -> None:
+        super().__init__(sampling.export_policy)
         self._sampling, self._index = sampling, worker_index
         self.is_sampled = bool(worker_index or not num_workers)
         self.is_evaluation = bool(sampling.config.in_evaluation)
         self.group_size = max(num_workers, 1) if worker_index else 1
         # The folder is all that one algorithm's runners share, and no other's.
-        self._prefix = f"external-env/{log_dir}/{self.is_evaluation}/"
+        self._prefix = f"{log_dir}/{self.is_evaluation}/"
 
     @property
     def weights_version(self) -> int:
@@ -34,21 +64,15 @@ class _RunnerInGroup:
     def policy_lag(self) -> int:
         return self._sampling.policy_lag
 
-    def export_policy(self, *, for_one_row: bool = False) -> ExportedPolicy:
-        return self._sampling.export_policy(for_one_row)
-
     def publish(self, host: str, port: int) -> None:
-        if self.group_size > 1 and ray.is_initialized():
+        if self.group_size > 1:
             place = json.dumps([host, port, ray.util.get_node_ip_address()])
-            internals.publish(f"{self._prefix}{self._index}", place)
+            store.put(f"{self._prefix}{self._index}", place)
 
     def published(self) -> list[tuple[str, int]]:
-        if not ray.is_initialized():
-            return []
         places = []
         for index in range(1, self.group_size + 1):
-            stored = index != self._index and internals.published(f"{self._prefix}{index}")
-            if stored:
+            if stored := index != self._index and store.get(f"{self._prefix}{index}"):
                 host, port, node = json.loads(stored)
                 if node == ray.util.get_node_ip_address():
                     places.append(("", port))

@@ -1,21 +1,20 @@
 """What the runners of both API stacks have in common: the way from an env to batches of steps."""
 
 import abc
-import logging
-from collections import deque
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from external_env import _loading
 from external_env._core.batching import BatchRules, BatchSize, Unit
 from external_env._core.buffer import VERSION
-from external_env._core.policy import Policy
-from external_env._core.records import NO_VERSION, EpisodePart, EpisodeState, Fragment
+from external_env._core.policy import BasePolicy
+from external_env._core.records import NO_VERSION, EpisodePart, EpisodeState
 from external_env._core.sampler import Sampler
+from external_env._diagnosis.steps import StepMeter
 from external_env._inference.actor import ExportedPolicy
 from external_env._spaces import json_format
 from external_env._spaces.spaces import Agent
@@ -26,11 +25,13 @@ from external_env.env import (
     start_loop,
     state_of,
 )
-from external_env.errors import ConfigurationError, PolicyFailed, ServingFailed
+from external_env.errors import ConfigurationError, ServingFailed
+from external_env.net.trainer import server_of
 from external_env.rllib import internals
 from external_env.rllib._compat import runner_seed
 from external_env.rllib.runners.background import BackgroundSampling
 from external_env.rllib.runners.formats import Networks, is_stock
+from external_env.rllib.runners.progress import Progress
 
 # The keys under which untrained episodes and the policy's lag are reported.
 TRAINING_DISABLED = "training_disabled"
@@ -39,62 +40,16 @@ POLICY_LAG = "policy_lag"
 # The key under which a runner's state, and so a checkpoint, holds the env's own spaces.
 SPACES = "external_env_spaces"
 
-RETURN_WINDOW = 100
-_MOST_INFO_KEYS = 100
 
-_log = logging.getLogger(__name__)
-
-
-@dataclass
-class Progress:
-    """What has gone to the learner. RLlib's own mean changes its window between releases."""
-
-    steps: int = 0
-    episodes: int = 0
-    recent_returns: deque[float] = field(default_factory=lambda: deque(maxlen=RETURN_WINDOW))
-
-    logged_steps: int = 0
-    agent_steps: int = 0
-    info_sums: dict[str, list[float]] = field(default_factory=dict)
-    """For each number in the infos, its sum and its count."""
-
-    def add_details(self, fragment: Fragment) -> None:
-        start = fragment.offset + fragment.lookback
-        versions = fragment.columns[VERSION][start : fragment.offset + fragment.size].tolist()
-        self.agent_steps += len(versions)
-        self.logged_steps += versions.count(NO_VERSION)
-        for t, info in fragment.infos.items():
-            for key, value in info.items() if t >= fragment.start else ():
-                if (
-                    isinstance(value, int | float | np.number | np.bool_)
-                    and abs(cast(float, value)) < 1e300
-                ):
-                    self._add_info(str(key), float(value), 1)
-
-    def _add_info(self, key: str, total: float, count: float) -> None:
-        if key in self.info_sums or len(self.info_sums) < _MOST_INFO_KEYS:
-            sums = self.info_sums.setdefault(key, [0.0, 0])
-            sums[0], sums[1] = sums[0] + total, sums[1] + count
-
-    def add(self, other: "Progress") -> None:
-        self.logged_steps += other.logged_steps
-        self.agent_steps += other.agent_steps
-        for key, sums in other.info_sums.items():
-            self._add_info(key, *sums)
-        self.steps += other.steps
-        self.episodes += other.episodes
-        self.recent_returns.extend(other.recent_returns)
-
-    @property
-    def mean_return(self) -> float | None:
-        return float(np.mean(self.recent_returns)) if self.recent_returns else None
-
-
-class RunnerPolicy(Policy):
+class RunnerPolicy(BasePolicy):
     """A runner's networks as the core's policy. It also makes RLlib's data of a batch."""
 
     def prepare(self) -> None:
         """Takes up the runner's present weights and settings. The policy is idle meanwhile."""
+
+    def set_exploring(self, explore: bool) -> None:
+        """Overrules the config, for a policy that only acts."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def networks(self) -> list[Any]:
@@ -111,7 +66,7 @@ class Sampling:
     Args:
         make_policy: Is called when the policy is first needed, since RLlib builds runners that it
             never samples, and builds a runner's networks after its env.
-        export_policy: Takes ``for_one_row``. Any thread may call it.
+        export_policy: Any thread may call it.
     """
 
     def __init__(
@@ -123,7 +78,7 @@ class Sampling:
         *,
         make_policy: Callable[["Sampling"], RunnerPolicy],
         weights_version: Callable[[], int],
-        export_policy: Callable[[bool], ExportedPolicy],
+        export_policy: Callable[[], ExportedPolicy],
     ) -> None:
         self.env = require_external_env(env)
         self.state, self.config = state_of(self.env), config
@@ -137,9 +92,9 @@ class Sampling:
         self.weights_version, self.export_policy = weights_version, export_policy
         self.background = BackgroundSampling(self.state.collector, self.state.max_policy_lag)
         self.policy_lag = 0
-        self.keeps_details = False
-        """Whether ``progress`` also counts logged steps and the numbers in infos."""
-        self.progress = Progress()
+        self.is_in_run = config.env is _loading.NamedServing
+        """Whether ``progress`` also has measurements of the steps, and the numbers in infos."""
+        self.progress, self._meter = Progress(), StepMeter()
         # Evaluation trains on nothing, and would wait for ever for an episode that it may count.
         self._keeps: tuple[bool, ...] = (True, False) if config.in_evaluation else (True,)
         self._worker_index, self._make_policy = worker_index, make_policy
@@ -178,6 +133,7 @@ class Sampling:
         """Serves the env until a batch is ready. The background sampling must be paused."""
         sampler = self._start()
         self.background.plan(sampler, size)
+        started = time.perf_counter()
         try:
             parts = sampler.sample(size, self._timeout_s(trainer_timeout_s))
         except ServingFailed:
@@ -189,9 +145,10 @@ class Sampling:
         ended = self.ended(parts)
         self.progress.steps += sum([part.length for part in parts])
         self.progress.episodes += len(ended)
-        for part in parts if self.keeps_details else ():
-            for fragment in part.fragments:
-                self.progress.add_details(fragment)
+        if self.is_in_run:
+            self._meter.add(parts, time.perf_counter() - started)
+            for fragment in (each for part in parts for each in part.fragments if each.infos):
+                self.progress.add_infos(fragment)
         self.progress.recent_returns.extend([part.episode.total_reward for part in ended])
         return parts
 
@@ -218,16 +175,12 @@ class Sampling:
     def take_progress(self) -> Progress:
         """Returns what has been sampled since the last call."""
         progress, self.progress = self.progress, Progress()
+        progress.measurements = [self._meter.take()] if self.is_in_run else []
         return progress
 
-    def serve_only(self) -> None:
-        """Answers the env's calls and keeps no step, until it raises ``ServingFinished``."""
+    def keep_nothing(self) -> None:
+        """Is for a policy that only acts. It then forgets each episode as that ends."""
         self._keeps = ()
-        while True:
-            try:
-                self._start().gather(BatchSize(1, Unit.STEPS))
-            except PolicyFailed:  # Its caller has the error too.
-                _log.exception("The policy failed")
 
     def stop(self) -> None:
         try:
@@ -246,22 +199,33 @@ class Sampling:
             rules = BatchRules(
                 self._keeps, config.count_steps_by == "agent_steps", bool(config.in_evaluation)
             )
-            lookback = config.episode_lookback_horizon
-            self._sampler = Sampler(self.state.collector, self.policy, rules, lookback)
+            # A stateful policy has kept the steps itself, in RLlib's form.
+            is_stateful = self.policy.is_stateful
+            lookback = 0 if is_stateful else config.episode_lookback_horizon
+            self._sampler = Sampler(
+                self.state.collector,
+                self.policy,
+                rules,
+                lookback,
+                with_rows=self.is_in_run or not is_stateful,
+            )
             start_loop(self.env)
         return self._sampler
 
     def _timeout_s(self, trainer_timeout_s: float | None) -> float | None:
         """The trainer throws away a remote sample that comes after its timeout.
 
-        So a remote runner answers well before that, with nothing, and keeps its steps. APPO and
-        IMPALA wait for any length of time, and take every sample for a full one.
+        So a remote runner answers well before that, with nothing, and keeps its steps. On the new
+        API stack, RLlib's own APPO and IMPALA would take that for a full sample.
         """
-        is_waited_for = getattr(self.config, "vtrace", False) and not self.config.in_evaluation
-        if not self._worker_index or is_waited_for:
+        config = self.config
+        needs_full_samples = (
+            config.get("vtrace") and config.enable_rl_module_and_learner
+        ) and not (config.in_evaluation or config.get("takes_empty_samples"))
+        if not self._worker_index or needs_full_samples:
             return None
         limits = [trainer_timeout_s / 2] if trainer_timeout_s else []
-        limits += [self.state.server.sample_timeout_s()] if self.state.server else []
+        limits += [server.sample_timeout_s()] if (server := server_of(self.state)) else []
         return min(limits, default=None)
 
     def _note_lag(self, parts: list[EpisodePart]) -> None:
@@ -282,7 +246,7 @@ def create_env(creator: Callable[[Any], Any], config: Any, context: Any) -> obje
         return creator(context)
     if creator is not env and not is_stock(creator):
         return creator(context)
-    return _loading.build_for_runner(env, context, runner_seed(config, context.worker_index))
+    return _loading.build_env(env, runner_seed(config, context.worker_index), context)
 
 
 def is_trainers_own(config: Any, arguments: dict[str, Any]) -> bool:

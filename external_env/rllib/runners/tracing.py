@@ -73,9 +73,7 @@ def weights_of(network: torch.nn.Module) -> dict[str, np.ndarray]:
     return {name: each.cpu().numpy().copy() for name, each in network.state_dict().items()}
 
 
-def trace(
-    network: torch.nn.Module, input_shape: tuple[int, ...], initial_state: Batch, for_one_row: bool
-) -> Onnx:
+def trace(network: torch.nn.Module, input_shape: tuple[int, ...], initial_state: Batch) -> Onnx:
     """Returns a graph that has been seen to compute what the network does.
 
     Args:
@@ -84,7 +82,7 @@ def trace(
     network = network.cpu().eval()
     problem: Exception | None = None
     # A network may fix its batch size while it is traced. Clients then run it row by row.
-    for is_for_one_row in (True,) if for_one_row else (False, True):
+    for is_for_one_row in False, True:
         try:
             graph = _trace(network, _example(input_shape, initial_state, 1), is_for_one_row)
             traced = Onnx(graph, weights_of(network), initial_state, is_for_one_row)

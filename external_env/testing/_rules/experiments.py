@@ -13,7 +13,7 @@ from external_env._spaces.layout import Value
 from external_env._spaces.spaces import Agent, Layouts
 from external_env.testing._call_log import Entry
 from external_env.testing._check_run import CheckRun
-from external_env.testing._driver import Place, RandomChooser, RunControl
+from external_env.testing._control import Place, RandomChooser, RunControl
 from external_env.testing._replay import (
     Difference,
     Key,
@@ -21,7 +21,6 @@ from external_env.testing._replay import (
     Replays,
     by_key,
     depends_on_timing,
-    is_allowed,
     is_same,
 )
 from external_env.testing._report import Result, Status, failed, passed, suspect
@@ -80,18 +79,18 @@ def _repeats(replays: Replays) -> Result | None:
 def _seeds(replays: Replays) -> Iterator[Result]:
     """Gives every episode the same actions, so that only the simulator's randomness is left."""
 
-    def is_enough(driver: RunControl) -> bool:
-        is_open = driver.num_started - driver.num_ended
-        return driver.num_steps >= 2000 or driver.num_ended >= 6 + 3 * is_open
+    def is_enough(control: RunControl) -> bool:
+        is_open = control.num_started - control.num_ended
+        return control.num_steps >= 2000 or control.num_ended >= 6 + 3 * is_open
 
     is_random = isinstance(replays.choose, RandomChooser)
-    choose = RandomChooser(is_alike=True) if is_random else replays.choose
+    choose = RandomChooser(is_alike=True, mask=replays.first.mask) if is_random else replays.choose
     runs = [replays.run(choose, is_enough, seed) for seed in (0, 1)]
     ours, theirs = ([_contents(each) for each in _whole(run)] for run in runs)
     if min(len(ours), len(theirs)) < 3:
         return
     first = _whole(runs[0])[0]
-    at_once = max(1, runs[0].driver.num_started - runs[0].driver.num_ended + 1)
+    at_once = max(1, runs[0].control.num_started - runs[0].control.num_ended + 1)
     at_once *= len({each.agent for each in _whole(runs[0])})
     starts, other_starts = ({each[0] for each in run} for run in (ours, theirs))
     has_own_choices = any(step.is_logged for step in first.steps)
@@ -154,7 +153,7 @@ def _single_changes(replays: Replays, groups: Sequence[Steps]) -> Iterator[Resul
         if not step.is_logged
     ]
     places = [place for _, place in sorted(asked, key=lambda pair: pair[0])]
-    at_once = replays.first.driver.num_started - replays.first.driver.num_ended + 1
+    at_once = replays.first.control.num_started - replays.first.control.num_ended + 1
     picks = np.random.default_rng(0).permutation(min(len(places), 150 + 2 * at_once))
     tried = (_change_one(replays, places[i], 8 * at_once + 12) for i in picks)
     effects = list(itertools.islice(filter(None, tried), _SINGLE_CHANGES))
@@ -214,7 +213,8 @@ def _differences_after(
     """Replaces one action by a distant one. Returns ``None`` if there is no other to take."""
     step = replays.trajectories[place[:2]].steps[place.t]
     layouts = replays.spaces.layouts[replays.spaces.key(place.agent)]
-    candidates = [RandomChooser(seed)(place, layouts, step.observation) for seed in range(1, 9)]
+    choosers = [RandomChooser(seed, mask=replays.first.mask) for seed in range(1, 9)]
+    candidates = [choose(place, layouts, step.observation) for choose in choosers]
 
     def distance(action: Value) -> float:
         pairs = zip(layouts.action.batch(action), layouts.action.batch(step.action), strict=True)
@@ -269,7 +269,7 @@ def _ranges(replays: Replays) -> Iterator[Result]:
         for text, narrow in _narrowings(layouts):
             changed: list[Place] = []
             run = replays.again(
-                replays.first.driver.num_steps,
+                replays.first.control.num_steps,
                 functools.partial(_narrowed, replays, agent, narrow, changed),
                 until_differs=True,
             )
@@ -320,7 +320,9 @@ def _narrowed(
     rows = [each.copy() for each in layouts.action.batch(action)]
     rows[leaf][(0, *at)] = np.clip(rows[leaf][(0, *at)], low, high)
     result = layouts.action.value(rows)
-    if is_allowed(layouts, observation, result) and not is_same(layouts.action, result, action):
+    if replays.is_allowed(layouts, observation, result) and not is_same(
+        layouts.action, result, action
+    ):
         changed.append(place)
     return result
 
@@ -347,7 +349,7 @@ def _inherited(replays: Replays, steps: Steps) -> Iterator[Result]:
     for before, after in pairs[:6]:
         ended, following = steps.trajectories[before], steps.trajectories[after]
         place = Place(ended.serial, ended.agent, max(0, len(ended.steps) - 2))
-        at_once = replays.first.driver.num_started - replays.first.driver.num_ended + 1
+        at_once = replays.first.control.num_started - replays.first.control.num_ended + 1
         found = _differences_after(replays, place, 10 * at_once + 10) or {}
         if next_one := found.get((following.serial, following.agent)):
             is_seen = next_one.observation == 0

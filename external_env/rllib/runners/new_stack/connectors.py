@@ -87,6 +87,9 @@ class ConnectorPolicy(RunnerPolicy):
         names = map(stock_name, internals.env_to_module(runner).connectors)
         self._flattens = "FlattenObservations" in names
 
+    def set_exploring(self, explore: bool) -> None:
+        self._exploration.is_on = explore
+
     def networks(self) -> list[Any]:
         return [self._runner.module]
 

@@ -30,21 +30,21 @@ class Exporter:
     def __init__(self, runner: Any, exploration: Exploration) -> None:
         self.changing_weights = threading.Lock()
         self._runner, self._exploration = runner, exploration
-        self._graphs: dict[tuple[str | None, bool], Onnx] = {}
+        self._graphs: dict[str | None, Onnx] = {}
 
-    def export(self, sampling: Sampling, for_one_row: bool) -> ExportedPolicy:
+    def export(self, sampling: Sampling) -> ExportedPolicy:
         found = default_modules.known_preprocessors(self._runner)
         if isinstance(found, str):
             raise refusal(found)
         module_ids = {agent: self._module_id(agent) for agent in sampling.spaces.layouts}
         for module_id in set(module_ids.values()):
-            self._trace_if_needed(module_id, for_one_row)
+            self._trace_if_needed(module_id)
         with self.changing_weights:
             return export_by_agent(
                 sampling.spaces,
                 internals.weights_version(self._runner),
                 lambda agent: (module_ids[agent], agent if "MeanStdFilter" in found else None),
-                lambda agent: self._actor(sampling, agent, module_ids[agent], found, for_one_row),
+                lambda agent: self._actor(sampling, agent, module_ids[agent], found),
             )
 
     def _module_id(self, agent: Agent) -> str | None:
@@ -56,28 +56,22 @@ class Exporter:
     def _module(self, module_id: str | None) -> Any:
         return self._runner.module if module_id is None else self._runner.module[module_id]
 
-    def _trace_if_needed(self, module_id: str | None, for_one_row: bool) -> None:
+    def _trace_if_needed(self, module_id: str | None) -> None:
         module = self._module(module_id)
         if default_modules.head_of(module) is None:
             raise refusal(default_modules.UNKNOWN_DISTRIBUTION)
-        is_mlp = not for_one_row and default_modules.mlp_of(module) is not None
-        if is_mlp or (module_id, for_one_row) in self._graphs:
+        if module_id in self._graphs or default_modules.mlp_of(module) is not None:
             return
         if not isinstance(module.observation_space, spaces.Box):
             raise refusal("its module takes nested or discrete observations")
         with self.changing_weights:
             network = default_modules.TorchNetwork(copy.deepcopy(module))
-        self._graphs[module_id, for_one_row] = trace(
-            network, module.observation_space.shape, network.initial_state(), for_one_row
+        self._graphs[module_id] = trace(
+            network, module.observation_space.shape, network.initial_state()
         )
 
     def _actor(
-        self,
-        sampling: Sampling,
-        agent: Agent,
-        module_id: str | None,
-        found: dict[str, Any],
-        for_one_row: bool,
+        self, sampling: Sampling, agent: Agent, module_id: str | None, found: dict[str, Any]
     ) -> ExportedActor:
         module, formats = self._module(module_id), sampling.formats[sampling.spaces.layouts[agent]]
         steps = list(formats.observation.steps)
@@ -86,7 +80,7 @@ class Exporter:
         if "MeanStdFilter" in found:
             steps.append(normalize_step(internals.filter_of(found["MeanStdFilter"], agent)))
         network: Mlp | Onnx | None
-        if (graph := self._graphs.get((module_id, for_one_row))) is None:
+        if (graph := self._graphs.get(module_id)) is None:
             network = copy.deepcopy(default_modules.mlp_of(module))
             if (observation_scale := default_modules.scale_of(module)) is not None:
                 steps.append(observation_scale.as_step())

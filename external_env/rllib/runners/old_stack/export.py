@@ -31,6 +31,8 @@ from external_env.rllib.runners.tracing import (
     weights_of,
 )
 
+# With these, a model takes more than an observation and its own last state.
+_NOT_EXPORTED = ("use_attention", "lstm_use_prev_action", "lstm_use_prev_reward")
 _KNOWN_CONNECTORS = {
     *("ClipRewardAgentConnector", "ObsPreprocessorConnector", "StateBufferConnector"),
     *("ViewRequirementAgentConnector", "MeanStdObservationFilterAgentConnector"),
@@ -64,9 +66,7 @@ class WorkerExporter:
         self._worker, self._sampling, self._acting = worker, sampling, acting
         self._graphs: dict[str, Onnx] = {}
 
-    def export(self, for_one_row: bool) -> ExportedPolicy:
-        if for_one_row:
-            raise refusal("it is on RLlib's old API stack, and the client is of an earlier release")
+    def export(self) -> ExportedPolicy:
         policy_ids = {agent: self._policy_id(agent) for agent in self._sampling.spaces.layouts}
         for policy_id in set(policy_ids.values()) - self._graphs.keys():
             self._graphs[policy_id] = self._trace(policy_id)
@@ -91,16 +91,12 @@ class WorkerExporter:
             if not (is_stock(type(connector)) and type(connector).__name__ in _KNOWN_CONNECTORS):
                 raise refusal(f"it has the connector {type(connector).__name__}")
         model = policy.config["model"]
-        if any(model.get(name) for name in ("lstm_use_prev_action", "lstm_use_prev_reward")):
-            raise refusal("its model takes the previous action or reward")
-        if model.get("use_attention") or not isinstance(
-            policy.observation_space, spaces.Box | spaces.MultiBinary
-        ):
+        for name in filter(model.get, _NOT_EXPORTED):
+            raise refusal(f"its model has {name}, and only a plain LSTM's memory can be exported")
+        if not isinstance(policy.observation_space, spaces.Box | spaces.MultiBinary):
             raise refusal("its model takes more than one flat observation")
         state = [np.array(each, np.float32)[None] for each in policy.get_initial_state()]
-        return trace(
-            PolicyNetwork(new_instance(policy)), policy.observation_space.shape, state, False
-        )
+        return trace(PolicyNetwork(new_instance(policy)), policy.observation_space.shape, state)
 
     def _actor(self, agent: Agent, policy_id: str) -> ExportedActor:
         policy, config = self._acting[policy_id], self._sampling.config

@@ -77,12 +77,16 @@ class OldStackPolicy(RunnerPolicy):
         self._worker, self._sampling, self._acting = worker, sampling, acting
         self._live: dict[EpisodeState, PolicyEpisode] = {}
         self._on_metrics = report
+        self._explore: bool | None = None
         self._relaxed_connectors: weakref.WeakSet[Any] = weakref.WeakSet()
         # RLlib draws ids from the global generator, which the user's loop may reseed.
         self._ids = random.Random(random.getrandbits(64))
 
     def prepare(self) -> None:
         self._acting.update()
+
+    def set_exploring(self, explore: bool) -> None:
+        self._explore = explore
 
     def networks(self) -> list[Any]:
         return [getattr(each, "model", None) for each in self._worker.policy_map.cache.values()]
@@ -170,6 +174,7 @@ class OldStackPolicy(RunnerPolicy):
             inputs[SampleBatch.SEQ_LENS] = np.ones(len(events), np.int32)
         actions, states, fetches = policy.compute_actions_from_input_dict(
             inputs,
+            explore=self._explore,
             timestep=policy.global_timestep,
             episodes=[self._live[event.trajectory.episode] for event in events],
         )
@@ -188,7 +193,9 @@ class OldStackPolicy(RunnerPolicy):
                 ActionConnectorDataType(*address, (action, *own))
             ).output
             output, scale = event.logged, self._sampling.formats[event.trajectory.layouts].action
-            is_greedy = not self._sampling.config.explore
+            is_greedy = not (
+                self._sampling.config.explore if self._explore is None else self._explore
+            )
             if output is None:
                 logp, version = self._true_logp(policy, extras), int(policy.num_grad_updates)
                 output = chosen(scale, action, for_env, logp, version, is_greedy=is_greedy)

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from external_env._core.policy import BasePolicy
+from external_env._core.records import Observations
 from external_env._spaces.layout import Value
-from external_env._spaces.sampling import random_action
+from external_env._spaces.sampling import MASK, random_action
 from external_env._spaces.spaces import Agent, Layouts, Spaces
-from external_env.policy._policy import Policy, step
+from external_env.policy.player import Player
 from external_env.testing._call_log import Entry
 from external_env.testing._reported import addressed, by_agent
 
@@ -41,22 +43,26 @@ class RandomChooser:
     seed: int = 0
     is_alike: bool = False
     is_sticky: bool = False
+    mask: str = MASK
 
     def __call__(self, place: Place, layouts: Layouts, observation: Value) -> Value:
         episode = 0 if self.is_alike else place.episode
         t = place.t >> (episode % 7 if self.is_sticky else 0)
         rng = np.random.default_rng([self.seed, episode, zlib.crc32(repr(place.agent).encode()), t])
-        return random_action(layouts, observation, rng)
+        return layouts.action.value(random_action(layouts.action, observation, rng, self.mask))
 
 
-def following(policy: Policy) -> Chooser:
+def following(policy: BasePolicy) -> Chooser:
     """Asks a user's policy. Each run starts its episodes anew."""
 
+    player, acting = Player(policy), threading.Lock()
+
     def choose(place: Place, layouts: Layouts, observation: Value) -> Value:
-        if not place.t:
-            policy.reset(place[:2])
-        seen = layouts.observation.batch(observation)
-        return layouts.action.value(step(policy, place[:2], place.agent, layouts, seen).actions)
+        request = Observations((), layouts, layouts.observation.batch(observation), place.agent)
+        with acting:
+            if not place.t:
+                player.end(place[:2])
+            return layouts.action.value(player.act(place[:2], [request])[0].actions)
 
     return choose
 

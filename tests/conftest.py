@@ -1,4 +1,4 @@
-"""Runs the installed command as a user would."""
+"""Runs the command as a user would."""
 
 import os
 import subprocess
@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from external_env import cli
 
 COMMAND = str(Path(sys.executable).with_name("external-env"))
 
@@ -47,3 +49,20 @@ def run(spawn):
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
     return finish
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    """Does what `run` does, but in this process, which has imported torch and Ray already."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def finish(*arguments):
+        capfd.readouterr()
+        status = cli.run(list(map(str, arguments)))
+        return subprocess.CompletedProcess(arguments, status, *capfd.readouterr())
+
+    yield finish
+    for name, module in sys.modules.copy().items():
+        if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):
+            del sys.modules[name]

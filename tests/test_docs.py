@@ -50,9 +50,9 @@ def test_the_guides_env_passes_the_guides_tests(pytester):
 
 def test_the_manual_lists_every_rule():
     listed = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/testing.md").read_text(), re.M)
-    assert [rule for rule in listed if "-" in rule or rule == "builds"] == [
+    assert {rule for rule in listed if "-" in rule or rule == "builds"} == {
         *SERVING_RULES | ADAPTER_RULES
-    ]
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

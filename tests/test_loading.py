@@ -2,6 +2,7 @@ import pytest
 from gymnasium import spaces
 
 from external_env import ConfigurationError, ExternalEnv, _loading
+from external_env._importing import load
 from external_env.rllib import recipe
 from mock_envs import MockEnv
 from serving_adapters import (
@@ -23,7 +24,7 @@ from serving_adapters import (
     ],
 )
 def test_an_adapter_is_found_by_entry_point_or_by_module(name, built):
-    assert type(_loading.build(_loading.load(name), lambda: MockEnv(1), seed=0)) is built
+    assert type(_loading.build_env(load(name), 0, None, lambda: MockEnv(1))) is built
 
 
 def make_env():
@@ -42,13 +43,13 @@ def make_env():
     ],
 )
 def test_a_factory_gets_what_its_signature_asks_for(factory, given, is_adapter):
-    assert _loading.build(factory, make_env, seed=7) == given
-    assert _loading.wraps_an_env(factory) is is_adapter
+    assert _loading.build_env(factory, 7, None, make_env) == given
+    assert bool(_loading.wrapped_parameter(factory)) is is_adapter
 
 
 def test_something_that_cannot_be_called_is_refused():
     with pytest.raises(ConfigurationError, match="neither a class nor a function"):
-        _loading.load("math:pi")
+        load("math:pi")
 
 
 class _Seeded(ExternalEnv):
@@ -62,15 +63,20 @@ class _Configured(_Seeded):
         super().__init__(seed, cfg["rooms"])
 
 
-@pytest.mark.parametrize("make", [_Seeded, _Configured])
+class _Required(_Seeded):
+    def __init__(self, rooms, seed=None):
+        super().__init__(seed, rooms)
+
+
+@pytest.mark.parametrize("make", [_Seeded, _Configured, _Required])
 def test_python_and_the_commands_build_an_env_by_one_rule(build_algo, api_stack, make):
     config = recipe("pg", stack=api_stack, seed=7).environment(make, env_config={"rooms": 3})
     env = build_algo(config).env_runner.env
     assert getattr(env, "unwrapped", env).got == {"seed": 7, "rooms": 3}
-    assert _loading.build_alone(make, 7, {"rooms": 3}).got == {"seed": 7, "rooms": 3}
-    assert not _loading.wraps_an_env(make)
+    assert _loading.build_env(make, 7, {"rooms": 3}).got == {"seed": 7, "rooms": 3}
+    assert not _loading.wrapped_parameter(make, {"rooms": 3})
 
 
 def test_a_misspelt_key_of_an_env_config_is_named():
     with pytest.raises(ConfigurationError, match=r"'roms'.*Did you mean 'rooms'"):
-        _loading.build_alone(_Seeded, 0, {"roms": 3})
+        _loading.build_env(_Seeded, 0, {"roms": 3})

@@ -94,7 +94,9 @@ def bench(
     print(f"Saved in {folder}: bench.json, bench.png", file=sys.stderr)
 
 
-def _print(summaries: list[summary.Summary], ratios: list[summary.Ratio], run: runs.BenchRun) -> None:
+def _print(
+    summaries: list[summary.Summary], ratios: list[summary.Ratio], run: runs.BenchRun
+) -> None:
     def show(number: float | None, form: str) -> str:
         return "" if number is None else format(number, form)
 

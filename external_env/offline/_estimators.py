@@ -65,7 +65,7 @@ class Estimates(Mapping[str, Estimate]):
     reason: str = ""
     """Why that is the verdict."""
     episodes_left_out: int = 0
-    """The number of episodes that were abandoned, never ended or lack steps, and so have no return."""
+    """The number of episodes without a return: those abandoned, unfinished or lacking steps."""
 
     @property
     def warnings(self) -> list[str]:

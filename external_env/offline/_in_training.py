@@ -13,8 +13,8 @@ def add_estimates(
     """Has training estimate its policy's value from a recording, with the config's ``gamma``.
 
     Every ``interval`` iterations, ``result["evaluation"]["offline_eval_runners"]`` holds ``loss``,
-    and each importance-sampling estimator with the fields of an ``Estimate``. They judge the policy's
-    best actions, unless ``explore`` is set. Returns the config.
+    and each importance-sampling estimator with the fields of an ``Estimate``. They judge the
+    policy's best actions, unless ``explore`` is set. Returns the config.
     """
     if not (hasattr(config, "offline_eval_runner_class") and config.enable_rl_module_and_learner):
         raise ConfigurationError("Offline evaluation needs the new API stack, and a newer Ray.")

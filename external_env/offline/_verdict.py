@@ -54,7 +54,8 @@ def conclude(
     if lengths_vary and totals.left_out > 0.1 * totals.episodes:
         doubt(
             tuple(by_name),
-            f"{totals.left_out:,} episodes are not whole and are left out, which favours short ones.",
+            f"{totals.left_out:,} episodes are not whole and are left out, which favours "
+            "short ones.",
         )
     estimates = dataclasses.replace(
         estimates,

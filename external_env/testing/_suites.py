@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import pytest
 
-from external_env import testing
 from external_env.testing._report import (
     ADAPTER_RULES,
     SERVING_RULES,
@@ -53,7 +52,9 @@ def _report(suite: Any, factory_name: str, check_name: str) -> Report:
     """The check runs once for all the tests of a class."""
     cls = type(suite)
     if cls not in _reports:
-        _reports[cls] = getattr(testing, check_name)(_factory(suite, factory_name), **cls.options)
+        from external_env.testing import _checks  # Only now, since it brings Ray.
+
+        _reports[cls] = getattr(_checks, check_name)(_factory(suite, factory_name), **cls.options)
     return _reports[cls]
 
 

@@ -12,7 +12,9 @@ import pandas as pd
 import pytest
 
 from external_env import PolicyClient
-from external_env.training.folder import Row, Run, RunFolder, Settings
+from external_env.training.folder import RunFolder
+from external_env.training.record import Row, Run
+from external_env.training.settings import Settings
 from tests.helpers import assert_one_line, wait_until
 from tests.net.process import read
 
@@ -104,7 +106,7 @@ def saved(path, *steps, keep=3):
     folder = RunFolder(path)
     path.mkdir(exist_ok=True)
     for each in steps:
-        folder.save(Run(Settings(), [Row(each)]), lambda _: None, keep)
+        folder.save(Run(Settings(keep=keep), [Row(each)]), lambda _: None)
     return folder
 
 
@@ -121,7 +123,9 @@ def test_a_save_that_dies_at_any_rename_leaves_a_whole_checkpoint(tmp_path, kill
     saved(tmp_path, 10, 20, 30)
     program = f"""
 import itertools, os, pathlib
-from external_env.training.folder import Row, Run, RunFolder, Settings
+from external_env.training.folder import RunFolder
+from external_env.training.record import Row, Run
+from external_env.training.settings import Settings
 rename, count = pathlib.Path.rename, itertools.count()
 pathlib.Path.rename = lambda *a: os._exit(9) if next(count) == {killed_at} else rename(*a)
 RunFolder(pathlib.Path.cwd()).save(Run(Settings(), [Row(40)]), lambda _: None)
@@ -131,10 +135,10 @@ RunFolder(pathlib.Path.cwd()).save(Run(Settings(), [Row(40)]), lambda _: None)
     assert saved(tmp_path, 50).read().history[-1].steps == 50
 
 
-def test_a_second_run_in_a_folder_is_refused(run, tmp_path):
+def test_a_second_run_in_a_folder_is_refused(command, tmp_path):
     first = saved(tmp_path / "run", 10)
     first.lock()
-    assert_one_line(run("train", "--out", "run"), "Another run is using")
+    assert_one_line(command("train", "--out", "run"), "Another run is using")
 
 
 @pytest.mark.parametrize(
@@ -146,8 +150,8 @@ def test_a_second_run_in_a_folder_is_refused(run, tmp_path):
         ("--record-every 1", "needs a folder"),
     ],
 )
-def test_a_bad_server_option_gets_one_line(run, arguments, message):
-    assert_one_line(run("serve", "--env", "CartPole-v1", *arguments.split()), message)
+def test_a_bad_server_option_gets_one_line(command, arguments, message):
+    assert_one_line(command("serve", "--env", "CartPole-v1", *arguments.split()), message)
 
 
 @pytest.mark.slow
@@ -185,7 +189,7 @@ def test_serving_outlives_the_learner_and_the_disk(faulty, tmp_path, api_stack, 
             play_until(ready=True)
         played += play(client, 7)
     metrics = dict(line.rsplit(" ", 1) for line in read(f"{address}/metrics").splitlines())
-    assert int(metrics['external_env_steps_dropped_total{reason="update_failed"}']) > 0
+    assert float(metrics['external_env_steps_dropped_total{reason="update_failed"}']) > 0
     assert float(metrics["external_env_checkpoint_age_seconds"]) >= 0
     server.terminate()
     output, log = server.stdout.read(), logged.result()

@@ -10,7 +10,9 @@ import pytest
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from external_env.training.folder import Row, Run, RunFolder, Settings
+from external_env.training.folder import RunFolder
+from external_env.training.record import Row, Run
+from external_env.training.settings import Settings
 from tests.helpers import assert_one_line, gcs_server
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -92,11 +94,15 @@ def test_help_does_not_import_ray(run):
         pytest.param("--out plant.py", "Cannot write to", marks=pytest.mark.slow),
     ],
 )
-def test_bad_arguments_get_one_line_and_leave_nothing(run, tmp_path, arguments, message):
+def test_bad_arguments_get_one_line_and_leave_nothing(
+    command, request, tmp_path, arguments, message
+):
+    if request.node.get_closest_marker("slow"):
+        request.getfixturevalue("private_ray")
     stored_run(tmp_path / "first")
     stored_run(tmp_path / "second")
     (tmp_path / "foreign" / "checkpoint").mkdir(parents=True)
-    assert_one_line(run("train", *arguments.split()), message)
+    assert_one_line(command("train", *arguments.split()), message)
     assert not (tmp_path / "runs").exists()
 
 
@@ -108,10 +114,10 @@ def test_a_dead_cluster_address_is_refused_at_once(run):
     assert_one_line(result, "No Ray cluster answers at '127.0.0.1:")
 
 
-def test_a_run_from_a_later_release_is_refused(run, tmp_path):
+def test_a_run_from_a_later_release_is_refused(command, tmp_path):
     folder = stored_run(tmp_path / "run")
     (folder.checkpoint / "external_env_run.json").write_text('{"format_version": 99}')
-    assert_one_line(run("train", "--out", "run"), "Upgrade external-env")
+    assert_one_line(command("train", "--out", "run"), "Upgrade external-env")
 
 
 def test_a_save_that_is_cut_short_keeps_the_last_checkpoint(tmp_path):
@@ -158,8 +164,8 @@ def test_a_run_is_saved_and_resumed(run, tmp_path, home, api_stack, private_ray)
 @pytest.mark.parametrize(
     ("name", "status", "stopped_by"), [("Plant", 0, "serving_finished"), ("Crashing", 3, "error")]
 )
-def test_your_own_env_is_trained_until_it_stops(run, name, status, stopped_by):
-    result = run("train", "--algo", "pg", "--serving", f"plant:{name}", "--json")
+def test_your_own_env_is_trained_until_it_stops(command, private_ray, name, status, stopped_by):
+    result = command("train", "--algo", "pg", "--serving", f"plant:{name}", "--json")
     report = json.loads(result.stdout)
     assert (result.returncode, report["stopped_by"]) == (status, stopped_by)
     assert (report["reached"], report["mean_return"]) == (None, 7)
@@ -178,16 +184,18 @@ def test_ctrl_c_saves(spawn, tmp_path, serving, sign_of_life):
     os.killpg(process.pid, signal.SIGINT)  # As a terminal does: to Ray's daemons too.
     stdout, stderr = process.communicate()
     assert (process.returncode, "Traceback" in stderr) == (130, False)
-    assert RunFolder(tmp_path / "run").read().history[-1].describe() in stdout
+    assert RunFolder(tmp_path / "run").read().describe() in stdout
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("run-*.zip")), ids=lambda path: path.stem)
 @pytest.mark.extended("run-v2-ppo-new")
-def test_runs_stored_by_earlier_releases_go_on(run, tmp_path, sample):
+def test_runs_stored_by_earlier_releases_go_on(command, private_ray, tmp_path, sample):
     shutil.unpack_archive(sample, tmp_path / "old")
     before = RunFolder(tmp_path / "old").read().history
-    result = run("train", "--resume", "old", "--out", "new", "--max-steps", before[-1].steps + 1)
+    result = command(
+        "train", "--resume", "old", "--out", "new", "--max-steps", before[-1].steps + 1
+    )
     assert result.returncode == 0
     assert RunFolder(tmp_path / "new").read().history[:-1] == before
     assert RunFolder(tmp_path / "old").read().history == before
@@ -212,7 +220,7 @@ def test_runners_feed_an_aggregator(run):
     assert json.loads(result.stdout)["steps"] >= 2000
 
 
-def test_aggregators_need_an_algorithm_that_has_them(run):
+def test_aggregators_need_an_algorithm_that_has_them(command):
     assert_one_line(
-        run("train", "--aggregators", "1"), "--aggregators is for --algo appo or impala"
+        command("train", "--aggregators", "1"), "--aggregators is for --algo appo or impala"
     )

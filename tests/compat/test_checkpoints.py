@@ -53,8 +53,8 @@ def test_every_pickled_name_has_a_sample_and_is_still_defined(strings_in_pickles
     assert set(PICKLED[module]) <= {getattr(node, "name", None) for node in ast.parse(source).body}
 
 
-def unpack(name, folder):
-    shutil.unpack_archive(SAMPLES / f"checkpoint-v1-{name}.zip", folder)
+def unpack(name, folder, version=1):
+    shutil.unpack_archive(SAMPLES / f"checkpoint-v{version}-{name}.zip", folder)
     return json.loads((folder / "outputs.json").read_text())
 
 

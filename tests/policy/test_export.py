@@ -155,7 +155,7 @@ def test_format_1_acts_as_it_did_without_ray_or_torch():
 
 def test_bad_input_is_explained(tmp_path):
     (tmp_path / "notes.onnx").write_text("text")
-    with pytest.raises(ee.ConfigurationError, match="is not a file from `external-env export`"):
+    with pytest.raises(ee.ConfigurationError, match="not a file from `external-env export`"):
         Policy.load(tmp_path / "notes.onnx")
     with pytest.raises(ee.InvalidObservation, match=r"has shape \(2,\)"):
         Policy.load(SAMPLES / "policy-v1.onnx").act([1, 2])

@@ -17,7 +17,7 @@ from tensorboardX.proto.event_pb2 import Event
 from external_env import ConfigurationError, ExternalEnv, Policy
 from external_env._spaces.spaces import Spaces
 from external_env.offline import evaluate
-from external_env.policy._policy import source_of
+from external_env.policy.loading import load_policy
 from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from external_env.training import train
 from external_env.training._events import Events
@@ -35,9 +35,9 @@ CLEAN = (
 
 def read(tmp_path, data, *assignments):
     (tmp_path / "experiment.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
-    given, job = gather(tmp_path / "experiment.yaml", assignments, {})
+    given = gather(tmp_path / "experiment.yaml", assignments, {})
     config = config_for(Settings(**given), Spaces.single(plants.Discrete(2), NUMBER))
-    return config.lr, config.model_config["fcnet_hiddens"], given["normalize"], job
+    return config.lr, config.model_config["fcnet_hiddens"], given["normalize"], given["max_steps"]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def read(tmp_path, data, *assignments):
     ],
 )
 def test_a_file_means_what_it_appears_to_mean(tmp_path, data):
-    assert read(tmp_path, data) == (0.0003, [8, 8], True, {"max_steps": 20_000})
+    assert read(tmp_path, data) == (0.0003, [8, 8], True, 20_000)
 
 
 def test_set_outranks_the_file(tmp_path):
@@ -89,9 +89,7 @@ def tags_in(folder):
 
 
 def outputs_of(path):
-    source = source_of(Policy.load(path))
-    rows = [np.float32([[57], [60], [63]])]
-    return source.outputs(0, source.spaces.layouts[None], rows, None)[0]
+    return load_policy(path).outputs([np.float32([[57], [60], [63]])])
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +175,7 @@ def test_run_format_2_opens(tmp_path):
     shutil.unpack_archive(Path(__file__).parents[1] / "samples/run-v2-ppo-new.zip", tmp_path)
     run = RunFolder(tmp_path).read()
     assert (run.settings.normalize, len(run.evaluations)) == (True, 2)
-    assert gather(tmp_path / "experiment.yaml", (), {})[0]["rllib"]["model"]["fcnet_hiddens"] == [4]
+    assert gather(tmp_path / "experiment.yaml", (), {})["rllib"]["model"]["fcnet_hiddens"] == [4]
     assert Policy.load(tmp_path).act([0, 0, 0.2, 0.2]) == 1
 
 

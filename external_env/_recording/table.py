@@ -28,11 +28,11 @@ _METADATA_KEY = b"external_env"
 def spaces_of(schema: Any, file: object) -> Spaces:
     try:
         stored = json.loads(schema.metadata[_METADATA_KEY])
-        version, spaces = stored["format_version"], stored["spaces"]
+        version = stored["format_version"]
     except (TypeError, ValueError, KeyError) as error:
         raise ConfigurationError(f"{file} is not part of a recording of ours.") from error
     require_version(file, version, FORMAT_VERSION)
-    return json_format.from_json(spaces)
+    return json_format.from_json(stored.get("spaces"))
 
 
 def to_table(spaces: Spaces, fragments: Sequence[Fragment], prefix: str, policy: str) -> Any:

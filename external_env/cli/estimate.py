@@ -98,7 +98,8 @@ def _print(estimates: Any) -> None:
     )
     print(
         f"\nThe {estimates.episodes:,} recorded episodes average "
-        f"{number(estimates.behavior_value)}. They cover {estimates.coverage:.1%} of the policy's actions."
+        f"{number(estimates.behavior_value)}. "
+        f"They cover {estimates.coverage:.1%} of the policy's actions."
     )
     if estimates.episodes_left_out:
         print(f"{estimates.episodes_left_out:,} episodes are not whole, and are left out.")

@@ -12,8 +12,11 @@ import numpy as np
 import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
 
+from external_env._spaces.layout import join
+from external_env._spaces.validation import Validator
 from external_env.offline import estimate_value
-from tests.compat.envs import first_outputs
+from external_env.policy.loading import load_policy
+from tests.compat.envs import Masked, first_outputs, level
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 # Checkpoints name these, under "external_env.", so none of them may move.
@@ -22,13 +25,22 @@ PICKLED = {
     "offline._runner": ["EstimateRunner", "Unread"],
     "rllib.dqn": ["DQN", "DQNConfig"],
     "rllib.env_runner": ["ExternalEnvRunner"],
-    "rllib.masking": ["MaskedRLModule"],
+    "rllib._old_stack.masking": ["MaskedModel"],
+    "rllib.masking": ["MaskedRLModule", "MaskedAPPORLModule", "MaskedDQNRLModule"],
+    "rllib.offline_algorithms": ["BC", "MARWIL", "CQL", "CQLConfig", "CQLRLModule"],
     "rllib.multi_agent_runner": ["ExternalMultiAgentEnvRunner", "_AnyAgent"],
     "rllib.pg.algorithm": ["PG", "PGConfig"],
     "rllib.pg.learner": ["PGCatalog", "PGTorchLearner", "PGTorchRLModule"],
     "rllib.pg.policy": ["PGTorchPolicy"],
     "rllib.pg.tf_policy": ["PGTF2Policy"],
-    "rllib.recipes": ["flatten_unless_box", "shared_policy", "own_policy", "_flatten"],
+    "rllib.recipes": [
+        "flatten_unless_box",
+        "shared_policy",
+        "own_policy",
+        "policy_by_pattern",
+        "_flatten",
+        "_flatten_and_normalize",
+    ],
     "rllib.rollout_worker": ["ExternalRolloutWorker"],
     "rllib.sac": ["SAC", "SACConfig"],
 }
@@ -73,4 +85,19 @@ def test_a_restored_algorithm_acts_as_it_did_and_trains_on(private_ray, tmp_path
 @pytest.mark.filterwarnings("ignore::external_env.ExternalEnvWarning")  # It has four episodes.
 def test_a_checkpoint_with_offline_evaluation_scores_as_it_did(tmp_path):
     expected = unpack("estimates", tmp_path)
-    assert estimate_value(tmp_path / "recording.parquet", tmp_path).loss == pytest.approx(expected)
+    estimates = estimate_value(tmp_path / "recording.parquet", tmp_path, explore=True)
+    assert estimates.loss == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["patterns", "masked-old", "masked-appo", "masked-dqn", "bc", "marwil", "cql"]
+)
+def test_a_checkpoint_of_format_2_acts_as_it_did(tmp_path, name):
+    expected, policy = unpack(name, tmp_path, 2), load_policy(tmp_path)
+    observe = {"masked": Masked.observe, "patterns": lambda t: (t % 2, level(t))}
+    seen = list(map(observe.get(name.partition("-")[0], level), range(4)))
+    for (agent, layouts), before in zip(policy.spaces.layouts.items(), expected, strict=True):
+        rows = join([Validator(layouts.observation).check(each, []) for each in seen])
+        now, is_allowed = policy.outputs(rows, agent), np.greater(before, -1000)
+        np.testing.assert_allclose(now[is_allowed], np.array(before)[is_allowed], atol=1e-5)
+        assert (now[~is_allowed] < -1000).all()

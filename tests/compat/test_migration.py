@@ -1,6 +1,7 @@
 """The steps of the guide for teams that come from Ray 2.38."""
 
 import json
+import pickle
 import re
 import shutil
 import socket
@@ -66,8 +67,8 @@ def test_a_checkpoint_is_evaluated_and_starts_a_run_on_the_new_stack(private_ray
 
 def test_a_checkpoint_that_cannot_be_loaded_names_both_versions_and_the_cause(tmp_path):
     folder, _ = unpack("external-env", tmp_path)
-    (folder / "policies/default_policy/policy_state.pkl").write_bytes(b"")
-    with pytest.raises(ConfigurationError, match=r"EOFError.*Ray 2\.38\.0, and this is Ray 2"):
+    (folder / "policies/default_policy/policy_state.pkl").write_bytes(pickle.dumps({}))
+    with pytest.raises(ConfigurationError, match=r"KeyError.*Ray 2\.38\.0, and this is Ray 2"):
         Policy.load(folder)
 
 

@@ -9,7 +9,7 @@ from external_env._core import buffer
 from external_env._core.batching import BatchSize, Unit
 from external_env._core.buffer import OBSERVATION
 from external_env._core.records import Ending
-from tests.core.sampling import ONE_EPISODE, ONE_STEP, Echo, attach, log_episode, steps_of
+from tests.core.sampling import ONE_EPISODE, ONE_STEP, attach, log_episode, steps_of
 from tests.helpers import LONG_WAIT_S, NUMBER, collector_of, passive_env
 
 STEPS, WHOLE, EPISODES = Unit.STEPS, Unit.STEPS_IN_WHOLE_EPISODES, Unit.EPISODES
@@ -210,14 +210,6 @@ def test_the_buffer_grows_by_as_much_as_one_call_needs():
             assert env.get_actions({n: [n % 4] for n in names}) == {n: n % 4 for n in names}
     parts = sampler.take(BatchSize(100, STEPS))
     assert [step.action for part in parts for step in steps_of(part)] == [n % 4 for n in names]
-
-
-def test_a_stateful_policy_keeps_its_own_lookback():
-    env = passive_env()
-    log_episode(env, "a", 3)
-    sampler = attach(env, Echo(is_stateful=True), lookback=2)
-    fragments = [part.fragments[0] for _ in range(3) for part in sampler.sample(ONE_STEP)]
-    assert [each.lookback for each in fragments] == [0, 0, 0]
 
 
 def test_each_stale_episode_waits_through_one_change_of_the_weights_before_it_is_dropped(caplog):

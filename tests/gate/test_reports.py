@@ -10,9 +10,10 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
+from external_env import ConfigurationError
 from external_env.gate import render, report
 from external_env.gate.findings import compare
-from external_env.gate.results import CheckResult, CheckStatus, GateError, Side
+from external_env.gate.results import CheckResult, CheckStatus, Side
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "gate-report-v1.json"
 AWKWARD = "a|b <img src=x> [/red] ``` $(x) 'q' @team *é*"
@@ -94,7 +95,7 @@ def test_a_report_of_format_1_opens_whole():
 )
 def test_other_files_are_refused(tmp_path, text, message):
     (tmp_path / "report.json").write_text(text)
-    with pytest.raises(GateError, match=message):
+    with pytest.raises(ConfigurationError, match=message):
         report.read(tmp_path / "report.json")
 
 

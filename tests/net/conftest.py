@@ -75,7 +75,7 @@ def mode(request):
 def exported_policy():
     """A real runner's policy for the spaces of ``ServerProcess``, as it goes over the wire."""
     with Rig(PolicyServer(ACTIONS, OBSERVATIONS, port=0), policy=PGTorchRLModule) as rig:
-        return msgspec.msgpack.encode(sampling_of(rig.runner).export_policy(False).to_builtins())
+        return msgspec.msgpack.encode(sampling_of(rig.runner).export_policy().to_builtins())
 
 
 @pytest.fixture

@@ -87,23 +87,14 @@ class ServerProcess:
         ]
 
 
-class StoredRunner:
+def stored_runner(file):
     """Stands in for RLlib's runner, whose import would take most of each restart."""
+    import msgspec
 
-    is_sampled, is_evaluation, group_size, weights_version, policy_lag = True, False, 1, 0, 0
+    from external_env._inference.actor import ExportedPolicy
+    from external_env.net.trainer import Runner
 
-    def __init__(self, file):
-        self._file = file
-
-    def publish(self, host, port):
-        pass
-
-    def export_policy(self, *, for_one_row=False):
-        import msgspec
-
-        from external_env._inference.actor import ExportedPolicy
-
-        return ExportedPolicy.from_builtins(msgspec.msgpack.decode(self._file.read_bytes()))
+    return Runner(lambda: ExportedPolicy.from_builtins(msgspec.msgpack.decode(file.read_bytes())))
 
 
 def main(folder, options):
@@ -126,7 +117,7 @@ def main(folder, options):
     policy = FunctionPolicy(lambda each: [rng.integers(2, size=len(each.episode_ids))])
     sampler = Sampler(state.collector, policy, BatchRules())
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=state.shut_down).start())
-    state.server.meet_runner(StoredRunner(folder / "policy"))
+    state.server.meet_runner(stored_runner(folder / "policy"))
     print("listening", flush=True)
     with suppress(ServingFinished):
         while True:

@@ -167,7 +167,9 @@ def test_the_schema_refuses_what_the_server_refuses(serve, body):
 
 
 def test_an_address_with_a_scheme_needs_no_port():
-    assert _parse("https://example.com/policy") == ("https", ("example.com", 443))
+    assert _parse("https://example.com/") == ("https", ("example.com", 443))
+    with pytest.raises(ee.ConfigurationError, match="no path"):
+        _parse("https://example.com/policy")
     with pytest.raises(ee.ConfigurationError, match="a port"):
         _parse("example.com")
 

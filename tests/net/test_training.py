@@ -160,9 +160,11 @@ def test_after_kill_9_serve_resumes_and_the_client_carries_on(spawn, start, tmp_
         ("--env CartPole-v1 --tls-cert none.pem", "Cannot load the certificate"),
         ("--spaces none.json", "Cannot read none.json"),
         ("--spaces spaces.json", "action_space has ['size'], but takes ['n', 'start']"),
-        ("--no-train", "needs a run, a checkpoint or a file"),
+        ("--no-train", "needs a policy"),
+        ("--env CartPole-v1 --host 192.0.2.1 --token secret", "--no-tls"),
+        ("--env CartPole-v1 --algo bc", "--algo"),
     ],
 )
-def test_bad_arguments_get_one_line(run, tmp_path, arguments, message):
+def test_bad_arguments_get_one_line(command, tmp_path, arguments, message):
     (tmp_path / "spaces.json").write_text('{"action_space": {"type": "discrete", "size": 2}}')
-    assert_one_line(run("serve", *arguments.split()), message)
+    assert_one_line(command("serve", *arguments.split()), message)

@@ -58,7 +58,7 @@ def test_a_checkpoint_gives_its_own_recording_a_weight_of_one(
     runner = Checkpoint.read(tmp_path).runner(env, explore=True)
     runner.sample()
     runner.stop()
-    estimates = estimate_value(tmp_path / "steps", tmp_path / "checkpoint")
+    estimates = estimate_value(tmp_path / "steps", tmp_path / "checkpoint", explore=True)
     assert estimates.mean_weight == pytest.approx(1, abs=1e-4)
     assert estimates["wis"].ess == pytest.approx(estimates.episodes, abs=1e-3)
 
@@ -85,7 +85,7 @@ def test_a_checkpoint_brings_its_weights_and_its_filter(build_algo, tmp_path):
         return logits.log_softmax(1).numpy()[np.arange(len(actions)), actions]
 
     flips = record_coin_flips(tmp_path / "flips", 100)
-    assert numbers(estimate_value(flips, tmp_path)) == pytest.approx(
+    assert numbers(estimate_value(flips, tmp_path, explore=True)) == pytest.approx(
         numbers(estimate_value(flips, own)), rel=1e-4
     )
 
@@ -132,11 +132,11 @@ def test_a_training_run_reports_the_same_numbers(checkpoint, coin_flips):
 
 
 @pytest.mark.slow
-def test_the_commands_record_estimate_and_draw(run, tmp_path):
+def test_the_commands_record_estimate_and_draw(command, private_ray, tmp_path):
     options = "--algo", "pg", "--max-steps", "400", "--out", "run", "--record", "steps"
-    assert run("train", *options).returncode == 0
+    assert command("train", *options).returncode == 0
     steps = pd.read_parquet(tmp_path / "steps")
-    result = run("estimate", "run", "steps", "--json", "--plot", "value.png")
+    result = command("estimate", "run", "steps", "--json", "--plot", "value.png")
     printed = json.loads(result.stdout)
     assert (result.returncode, printed["steps"]) == (0, len(steps))
     assert printed["wis"].keys() == {"value", "low", "high", "ess"}

@@ -1,8 +1,11 @@
 """An estimate is right, or it says that it cannot be trusted."""
 
+import itertools
 import json
+import shutil
 import time
 import tracemalloc
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -50,14 +53,82 @@ def test_a_log_that_does_not_cover_the_candidate_says_by_how_much(tmp_path, logp
     assert (estimates.verdict, estimates.doubts.keys()) == ("cannot tell", set(estimates))
 
 
-@pytest.mark.slow
-def test_doubts_appear_in_the_text_the_json_and_the_exit_status(run, tmp_path):
+def test_doubts_appear_in_the_text_the_json_and_the_exit_status(command, tmp_path):
     record_bandit(tmp_path / "steps", lambda *_: (0, 0.0), lambda *_: -1)
     (tmp_path / "rule.py").write_text("def act(observation): return int(observation[0] < 0.3)")
-    text = run("estimate", "rule:act", "steps", "--require-better", "--plot", "value.png")
+    text = command("estimate", "rule:act", "steps", "--require-better", "--plot", "value.png")
     assert (text.returncode, "Verdict: cannot tell" in text.stdout) == (1, True)
-    printed = json.loads(run("estimate", "rule:act", "steps", "--json").stdout)
+    printed = json.loads(command("estimate", "rule:act", "steps", "--json").stdout)
     assert (printed["verdict"], len(printed["doubts"])) == ("cannot tell", 6)
+    assert {printed[name]["value"] for name in printed["doubts"]} == {None}
+    assert text.stdout.count("not trusted") == 6
+
+
+def test_a_deterministic_continuous_log_covers_only_its_own_actions(tmp_path):
+    record_bandit(tmp_path, lambda state, _: ([state], None), lambda *_: 1, Box(0, 1, (1,)))
+    with pytest.warns(ExternalEnvWarning, match="does not cover the policy"):
+        estimates = estimate_value(tmp_path, lambda state: np.minimum(state, 0.4))
+    assert estimates.coverage == pytest.approx(0.4, abs=0.1)
+
+
+@pytest.fixture
+def three_files(tmp_path):
+    """40 episodes that earn 10. Half of them have steps in the first file."""
+    with closing(passive_env(Discrete(2), record_to=tmp_path)) as env:
+        for episodes, steps in (
+            (range(20), range(5)),
+            (range(20), range(5, 10)),
+            (range(20, 40), range(10)),
+        ):
+            for episode, t in itertools.product(episodes, steps):
+                if t == 0:
+                    env.start_episode(episode)
+                env.log_action(episode, [t], 1, action_logp=0.0)
+                env.log_returns(episode, 1)
+                if t == 9:
+                    env.end_episode(episode, [10])
+            collector_of(env).flush_recorder()
+    return sorted(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::external_env.ExternalEnvWarning")
+def test_a_copy_of_a_file_counts_once_and_a_missing_file_leaves_its_episodes_out(three_files):
+    def figures():
+        estimates = estimate_value(first.parent, lambda _: 1)
+        return estimates.behavior_value, estimates.episodes, estimates.episodes_left_out
+
+    first, second, _ = three_files
+    shutil.copy(second, second.with_stem("copy of steps"))
+    assert figures() == (10, 40, 0)
+    first.unlink()
+    assert figures() == (10, 20, 20)
+
+
+@pytest.mark.parametrize("place", [0.02, 0.98])
+def test_a_damaged_file_is_named(three_files, place):
+    data = bytearray((file := three_files[1]).read_bytes())
+    start = int(place * len(data))
+    data[start : start + 200] = bytes(len(data[start : start + 200]))
+    file.write_bytes(data)
+    with pytest.raises(ConfigurationError, match=file.name):
+        estimate_value(file.parent, lambda _: 1)
+
+
+def test_an_episode_that_times_out_gets_the_same_rows_whenever_files_are_written(tmp_path):
+    def rows(folder, is_flushed):
+        env, now = passive_env(Discrete(2), record_to=folder, episode_timeout_s=10), [0]
+        set_clock(env, lambda: now[0])
+        env.start_episode("left open")
+        for t in range(3):
+            env.log_action("left open", [t], 1)
+        if is_flushed:
+            collector_of(env).flush_recorder()
+        now[0] = 11
+        env.start_episode("later")
+        env.close()
+        return pd.read_parquet(folder)[["t", "truncateds", "abandoned"]].to_numpy().tolist()
+
+    assert rows(tmp_path / "a", True) == rows(tmp_path / "b", False) == [[0, 0, 0], [1, 1, 1]]
 
 
 def test_fitted_q_evaluation_needs_no_probabilities(tmp_path):
@@ -94,7 +165,8 @@ def test_a_policy_with_mixed_actions_gives_its_own_recording_weights_of_one(
     runner = Checkpoint.read(folder).runner(env, explore=True)
     runner.sample()
     runner.stop()
-    assert estimate_value(tmp_path / "steps", folder)["is"].value == pytest.approx(3, rel=1e-4)
+    estimates = estimate_value(tmp_path / "steps", folder, explore=True)
+    assert estimates["is"].value == pytest.approx(3, rel=1e-4)
 
 
 @pytest.mark.parametrize("may_be_direct", [True, False])

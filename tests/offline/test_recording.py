@@ -215,9 +215,9 @@ def test_rllibs_bc_learns_from_a_recording_as_it_is(build_algo, tmp_path, learni
 def test_the_recording_is_whole_when_the_runner_hears_that_the_loop_has_ended(
     make_rig, tmp_path, monkeypatch
 ):
-    def slowly(*arguments, write=pyarrow.parquet.write_table):
+    def slowly(*arguments, write=pyarrow.parquet.write_table, **options):
         time.sleep(0.6)  # A slow disk.
-        write(*arguments)
+        write(*arguments, **options)
 
     monkeypatch.setattr(pyarrow.parquet, "write_table", slowly)
     all_steps(make_rig(Script(lambda env: play(env, [1, 2]), record_to=tmp_path)))

@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from external_env import ConfigurationError, ExternalEnv
 from external_env._core.batching import BatchSize, Unit
-from external_env.rllib.runners import actions, sampling
+from external_env.rllib.runners import sampling
+from external_env.rllib.runners.old_stack import policy as old_stack_policy
 from external_env.testing import (
     ConformanceError,
     Status,
@@ -233,7 +234,7 @@ def test_an_env_that_was_built_beforehand_is_refused():
 
 
 def test_a_runner_that_spoils_the_data_is_caught_too(monkeypatch):
-    monkeypatch.setattr(actions, "in_place_of", lambda sampled, *_: sampled)
+    monkeypatch.setattr(old_stack_policy, "in_place_of", lambda sampled, *_: sampled)
     report = check_adapter(loops.Logs, stacks=["old"], timeout_s=60)
     assert rules_with(report, Status.FAILED) == ["logged-actions-kept"]
     assert "Not your loop" in report.failures[0].cause

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := -n 2 --dist worksteal
 
-.PHONY: train test test-all test-quick test-thorough fuzz faults known-answers learning kit-power calibration coverage mutants docs wheels lint gate gate-power install
+.PHONY: train test test-all test-quick test-thorough fuzz faults known-answers learning diagnosis kit-power calibration coverage mutants docs wheels lint gate gate-power install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -36,6 +36,9 @@ known-answers: $(READY)
 learning: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt stable-baselines3
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.learning.suite $(ARGS)
+
+diagnosis: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.diagnosis.study $(ARGS)
 
 kit-power: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.testing.power $(ARGS)

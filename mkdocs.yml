@@ -19,6 +19,7 @@ nav:
       - own-serving-env.md
       - testing.md
       - training.md
+      - diagnosis.md
       - deploying.md
       - server.md
       - logs.md

@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from gymnasium import spaces
 
-from external_env import cli
+from external_env import ExternalEnv, cli
+from tests.helpers import creator
+from tests.offline.flips import STATE
 
 COMMAND = str(Path(sys.executable).with_name("external-env"))
 
@@ -66,3 +69,20 @@ def command(tmp_path, monkeypatch, capfd):
     for name, module in sys.modules.copy().items():
         if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.fixture
+def checkpoint(build_algo, tmp_path):
+    """Saves an untrained policy that is far from uniform. Returns the folder and the algorithm."""
+
+    from external_env.gate.checks._targets import fix_weights
+
+    def save(config, action_space=None, observation_space=STATE):
+        env = action_space or spaces.Discrete(2), observation_space
+        algo = build_algo(config.environment(creator(lambda: ExternalEnv(*env))))
+        fix_weights(algo)
+        folder = tmp_path / f"checkpoint {len(list(tmp_path.iterdir()))}"
+        algo.save(str(folder))
+        return folder, algo
+
+    return save

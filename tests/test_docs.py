@@ -26,9 +26,6 @@ def printed_numbers(program, folder):
 @pytest.mark.slow
 def test_the_readme_learns(tmp_path):
     seeded = programs("README.md")[0].replace('recipe("ppo")', 'recipe("ppo", seed=0)')
-    seeded = seeded.replace(
-        "def run(self):", "def run(self):\n        self.simulator.reset(seed=0)"
-    )
     returns = printed_numbers(seeded, tmp_path)
     assert returns[-1] > 1.5 * returns[0]
 

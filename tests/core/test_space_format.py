@@ -112,3 +112,18 @@ def test_a_file_is_read_unless_it_is_missing_or_repeats_a_key(tmp_path):
     file.write_text('{"action_space": {"n": 2, "n": 3}}')
     with pytest.raises(ConfigurationError, match=r": the key 'n' appears 2 times in one object\.$"):
         read_file(file)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (json.dumps({"type": "Box", "low": 0, "high": 1, "shape": [30_000] * 2}), "the limit is"),
+        ('{"type": "Tuple", "spaces": [' * 100 + "]}" * 100, "more than 64 deep"),
+        ('{"type": "Tuple", "spaces": [' * 5000 + "]}" * 5000, "Cannot read"),
+    ],
+    ids=["large", "deep", "deeper"],
+)
+def test_a_file_past_the_limits_is_refused(tmp_path, text, message):
+    (tmp_path / "spaces.json").write_text(json.dumps(observing(0)).replace("0", text, 1))
+    with pytest.raises(ConfigurationError, match=message):
+        read_file(tmp_path / "spaces.json")

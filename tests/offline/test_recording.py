@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 from ray.rllib.algorithms.bc import BCConfig
 
 import external_env as ee
+from external_env._recording.reader import RecordingFiles
 from external_env.env import state_of
 from external_env.offline import estimate_value, record_only
 from external_env.rllib import recipe
@@ -222,3 +223,8 @@ def test_the_recording_is_whole_when_the_runner_hears_that_the_loop_has_ended(
     monkeypatch.setattr(pyarrow.parquet, "write_table", slowly)
     all_steps(make_rig(Script(lambda env: play(env, [1, 2]), record_to=tmp_path)))
     assert pd.read_parquet(tmp_path)["rewards"].tolist() == [1, 2]
+
+
+def test_a_recording_of_format_3_opens_whole():
+    rows = list(RecordingFiles.open(SAMPLES / "recording-v3.parquet").rows())
+    assert [(r["rewards"], r["policy_id"] is None) for r in rows] == [(1, False), (2, True)]

@@ -15,7 +15,8 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 import external_env as ee
 from external_env import Policy
 from external_env.rllib import recipe
-from external_env.rllib.checkpoints import onnx_graph
+from external_env.rllib.checkpoints import export, onnx_graph
+from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from external_env.rllib.recipes import own_policy
 from tests.differential.test_spaces import ACTIONS, OBSERVATIONS, VECTOR, Sampled, cases, small
 from tests.helpers import creator
@@ -131,6 +132,30 @@ def test_a_file_that_would_act_otherwise_is_not_written(saved, tmp_path, monkeyp
     assert not list(tmp_path.glob("*.onnx*"))
 
 
+def test_the_verification_can_fail_where_several_actions_are_masked(saved, tmp_path, monkeypatch):
+    def other_weights(spaces, policy):
+        return to_model(spaces, Checkpoint.read(other).in_pipeline().export())
+
+    def save(seed):
+        config = small("ppo", "new", masked=True).debugging(seed=seed)
+        return saved(config, lambda: Sampled(Discrete(8), space))
+
+    space, to_model = Dict(speed=VECTOR, action_mask=MultiBinary(8)), onnx_graph.to_model
+    other = save(1).rename(tmp_path / "other")
+    monkeypatch.setattr(export, "to_model", other_weights)
+    with pytest.raises(ee.CannotExport, match="was not written"):
+        Policy.load(save(2)).export(tmp_path / "policy.onnx")
+
+
+def test_a_model_that_takes_its_last_action_acts_and_is_refused_with_that_reason(saved, tmp_path):
+    model = {"use_lstm": True, "lstm_cell_size": 4, "lstm_use_prev_action": True}
+    folder = saved(small("ppo", "old").training(model=model), lambda: Sampled(Discrete(3), VECTOR))
+    policy = Policy.load(folder)
+    assert policy.act([0, 0, 1]) in range(3)
+    with pytest.raises(ee.CannotExport, match="lstm_use_prev_action"):
+        policy.export(tmp_path / "policy.onnx")
+
+
 class Unknown(ConnectorV2):
     def __call__(self, *, batch, **_):
         return batch
@@ -140,14 +165,18 @@ def test_a_policy_with_a_connector_of_the_users_loads_but_is_not_exported(saved,
     config = recipe("pg").env_runners(env_to_module_connector=lambda *_: Unknown())
     policy = Policy.load(saved(config, lambda: Sampled(Discrete(3, start=5), VECTOR)))
     assert policy.act([0, 0, 1]) in (5, 6, 7)
+    best = [policy.act([0, 0, 1]) for _ in range(20)]
+    assert len({policy.act([0, 0, 1], explore=True) for _ in range(50)}) > len(set(best)) == 1
+    assert [policy.act([0, 0, 1]) for _ in range(20)] == best
     with pytest.raises(ee.CannotExport, match="connector Unknown"):
         policy.export(tmp_path / "policy.onnx")
 
 
-def test_format_1_acts_as_it_did_without_ray_or_torch():
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_acts_as_it_did_without_ray_or_torch(version):
     code = (
         "import sys; sys.modules.update(ray=None, torch=None); from external_env import Policy;"
-        f"policy = Policy.load({str(SAMPLES / 'policy-v1.onnx')!r});"
+        f"policy = Policy.load({str(SAMPLES / f'policy-v{version}.onnx')!r});"
         "print([int(policy.act([0, 0, angle, angle])) for angle in (-0.2, 0.2)])"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == [0, 1]

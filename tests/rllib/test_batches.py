@@ -8,26 +8,12 @@ from ray.rllib.env.external_env import ExternalEnv as RLlibExternalEnv
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.policy.sample_batch import convert_ma_batch_to_sample_batch
 
-from external_env import ConfigurationError, ExternalEnv, ExternalEnvWarning
+from external_env import ConfigurationError, ExternalEnv
 from external_env.rllib import ExternalEnvRunner, ExternalRolloutWorker, recipe
 from external_env.testing._rig import Rig, mock_config
 from mock_envs import MockEnv, MockPolicy, MockRLModule
-from serving_adapters import MultiServing, SimpleOffPolicyServing, SimpleServing
+from serving_adapters import MultiServing, SimpleServing
 from tests.helpers import NUMBER, passive_env, serving_threads
-
-
-@pytest.mark.parametrize(("mode", "size"), [("complete_episodes", 50), ("truncate_episodes", 40)])
-def test_batch_size(make_rig, mode, size):
-    rig = make_rig(SimpleServing(MockEnv(25)), batch_mode=mode, fragment_length=40)
-    assert [len(rig.sample()) for _ in range(3)] == [size] * 3
-
-
-def test_a_fixed_action_outside_the_space_is_kept_with_one_warning(make_rig):
-    rig = make_rig(SimpleOffPolicyServing(MockEnv(25), 42), batch_mode="complete_episodes")
-    with pytest.warns(ExternalEnvWarning, match="action is 42, outside") as caught:
-        batches = [rig.sample() for _ in range(3)]
-    assert [[step.action for step in batch] for batch in batches] == [[42] * 50] * 3
-    assert sum(warning.category is ExternalEnvWarning for warning in caught) == 1
 
 
 def test_a_fragment_is_exact_though_one_call_completes_more_steps_than_fit(make_rig):

@@ -39,3 +39,15 @@ class Pair(ExternalMultiAgentEnv):
             episode = self.start_episode()
             self.log_returns(episode, self.get_action(episode, seen))
             self.end_episode(episode, seen)
+
+
+class Building(ExternalMultiAgentEnv):
+    def __init__(self):
+        super().__init__({"hall/pump": Discrete(2), "boiler": Discrete(3)}, Box(0, 9, (1,)))
+
+    def run(self):
+        seen, info = {"hall/pump": [1], "boiler": [1]}, {f"sensor{i}": i for i in range(121)}
+        while True:
+            episode = self.start_episode()
+            self.log_returns(episode, self.get_action(episode, seen), {"boiler": info})
+            self.end_episode(episode, seen)

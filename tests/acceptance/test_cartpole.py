@@ -4,7 +4,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from external_env.offline import evaluate
 from external_env.rllib import recipe
+from external_env.training import train
 from mock_envs import WithheldRewards
 from serving_adapters import MultiServing, PartOffPolicyServing, SimpleServing
 
@@ -50,21 +52,24 @@ def steps_to_reach_80(build_algo, api_stack, learning_seed):
 
 
 @pytest.mark.parametrize("loop", ["simple", "multi"])
-@pytest.mark.extended("old-simple")
 def test_pg(steps_to_reach_80, loop):
     assert steps_to_reach_80("pg", loop, 16_000) <= 16_000
 
 
-@pytest.mark.extended("old")
 def test_dqn_with_logged_actions(steps_to_reach_80):
     assert steps_to_reach_80("dqn", "part-off-policy", 50_000) <= 50_000
 
 
-@pytest.mark.extended("old")
+def test_dqn_with_logged_actions_alone(private_ray, api_stack, learning_seed, tmp_path):
+    """The loop logs random actions, which earn about 20. So the policy is played afterwards."""
+    options = {"algo": "dqn", "stack": api_stack, "seed": learning_seed, "out": tmp_path}
+    train(serving="off-policy", max_steps=6000, **options)
+    assert evaluate(tmp_path, "CartPole-v1", range(20)).mean_return.mean >= 80
+
+
 def test_ppo_with_logged_actions(steps_to_reach_80):
     assert steps_to_reach_80("ppo", "part-off-policy", 50_000) <= 50_000
 
 
-@pytest.mark.extended("old")
 def test_nothing_is_learned_without_rewards(steps_to_reach_80):
     assert steps_to_reach_80("pg", "simple", 16_000, WithheldRewards) == np.inf

@@ -18,6 +18,7 @@ def dispatch():
     return runpy.run_path(str(Path(__file__).parents[1] / "examples" / "dispatch.py"))
 
 
+@pytest.mark.slow
 def test_the_dispatch_env_conforms(dispatch):
     def make():
         return dispatch["DispatchServing"]({"shifts_on_the_rule": 1})

@@ -23,6 +23,8 @@ from serving_adapters import (
 )
 from tests.helpers import as_executed
 
+pytestmark = pytest.mark.slow
+
 lengths = st.lists(st.integers(1, 12), min_size=1, max_size=4)
 endings = st.lists(st.booleans(), min_size=1, max_size=3)
 fragment_lengths = st.integers(1, 25)

@@ -11,6 +11,7 @@ from serving_adapters import MultiAgentServing
 from tests.helpers import Script
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"]),
     pytest.mark.parametrize("stack", ["new", "old"]),
 ]

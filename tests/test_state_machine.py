@@ -28,6 +28,8 @@ from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import Rig, strategies
 from tests.helpers import LONG_WAIT_S, collector_of, policy_of, set_clock, wait_until
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT_S = 10
 # The number of an observation is unique. A mode of 2 does not exist, and makes a network fail.
 OBSERVATIONS = spaces.Dict(mode=spaces.Discrete(2), number=spaces.Box(-np.inf, np.inf, (1,)))

@@ -18,6 +18,7 @@ FEWEST_STRETCHES, _FEWEST_EPISODES = 5, 10
 _PATIENCE = 30_000
 _EARLY_STEPS = 5000
 _LEAST_EXPLORATION = 0.12
+_LEAST_DIVERGENCE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,17 @@ class _Evidence:
         """Whether the return has had its time, and at no point rose above its start."""
         if not (self.is_due and len(self.scores) > 1):
             return False
+        if self.is_frozen:  # Whatever its return did was chance.
+            return True
         start = next(each for each in self.stretches if each.episodes or not self.has_episodes)
         firsts = [self.scores[0], *[start] * (start.episodes > 2)]
         laters = [pool(self.scores[i:]) for i in range(1, len(self.scores))]
         return not any(_exceeds(*pair) for pair in itertools.product(laters, firsts))
+
+    @functools.cached_property
+    def is_frozen(self) -> bool:
+        moves = self.series("divergence")
+        return bool(len(moves) and moves.max() < _LEAST_DIVERGENCE)
 
     def series(self, name: str, stretches: Sequence[Measurement] | None = None) -> np.ndarray:
         values = (getattr(each, name) for each in stretches or self.stretches)
@@ -110,10 +118,15 @@ def _return_flat(run: _Evidence) -> str | None:
     if not run.is_flat or run.learner.is_warm_started or _return_collapsed(run):
         return None
     first, last = _mean(run.scores[0]), _mean(pool(run.scores[-2:][-(len(run.scores) - 1) :]))
+    advice = (
+        "No update has moved the policy by more than a thousandth of what is usual. Raise lr."
+        if run.is_frozen
+        else "Any other finding is a likely cause. Run `external-env check` on the loop, and then "
+        "try more steps or another lr."
+    )
     return (
         f"The policy has learned nothing that shows: the {run.what} went from {number(first)} to "
-        f"{number(last)} in {run.whole.steps:,} steps. Any other finding is a likely cause. Run "
-        "`external-env check` on the loop, and then try more steps or another lr."
+        f"{number(last)} in {run.whole.steps:,} steps. {advice}"
     )
 
 

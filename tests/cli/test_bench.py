@@ -40,8 +40,8 @@ def test_ratios_are_of_medians_without_the_warm_up():
         ("--workload 10000-open --backend stock", "None of these back ends"),
     ],
 )
-def test_impossible_values_are_refused(run, arguments, message):
-    assert_one_line(run("bench", *arguments.split()), message)
+def test_impossible_values_are_refused(command, arguments, message):
+    assert_one_line(command("bench", *arguments.split()), message)
 
 
 @pytest.mark.slow

@@ -28,9 +28,9 @@ class NeverTruncates(SimpleServing):
         ("plant:NeverTruncates", 1, "failed        endings-match"),
     ],
 )
-def test_the_report_is_printed(run, tmp_path, arguments, status, line):
+def test_the_report_is_printed(command, tmp_path, arguments, status, line):
     (tmp_path / "plant.py").write_text(PLANT)
-    result = run("check", *arguments.split(), "--timeout", 60)
+    result = command("check", *arguments.split(), "--timeout", 60)
     assert (result.returncode, "WARNING" in result.stderr) == (status, False)
     assert result.stdout.startswith("passed        builds")
     assert line in result.stdout
@@ -46,11 +46,11 @@ def test_the_report_is_printed(run, tmp_path, arguments, status, line):
         ("--recording . --endless", "Leave out --endless"),
     ],
 )
-def test_bad_arguments_get_one_line(run, arguments, message):
-    assert_one_line(run("check", *arguments.split()), message)
+def test_bad_arguments_get_one_line(command, arguments, message):
+    assert_one_line(command("check", *arguments.split()), message)
 
 
-def test_a_recording_is_checked_and_suspects_fail_if_strict(run, tmp_path):
+def test_a_recording_is_checked_and_suspects_fail_if_strict(command, tmp_path):
     class Flat(ExternalEnv):
         def run(self):
             for n in range(40):
@@ -62,7 +62,7 @@ def test_a_recording_is_checked_and_suspects_fail_if_strict(run, tmp_path):
     record_only(Flat(Discrete(2), Box(0, 99, (1,)), record_to=tmp_path / "steps"))
     accept = ["--expect", "rewards-present=They are joined in later."]
     results = [
-        run("check", "--recording", "steps", *more)
+        command("check", "--recording", "steps", *more)
         for more in ([], ["--strict"], ["--strict", *accept])
     ]
     assert [result.returncode for result in results] == [0, 1, 0]

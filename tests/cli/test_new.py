@@ -53,9 +53,9 @@ def test_no_project_makes_pip_look_for_our_name_on_an_index(kind):
     assert not [line for line in lines if re.search(r"pip install.*external.env", line)]
 
 
-def test_the_name_as_typed_is_only_the_folders(run, tmp_path):
+def test_the_name_as_typed_is_only_the_folders(command, tmp_path):
     name = 'My "$plant" [2]'
-    result = run("new", name)
+    result = command("new", name)
     assert f"cd '{name}'" in result.stdout
     project = tmp_path / name
     assert {str(file.relative_to(project)) for file in project.rglob("*") if file.is_file()} == {
@@ -85,9 +85,9 @@ def test_the_name_as_typed_is_only_the_folders(run, tmp_path):
         ("json", "A module named json exists already"),
     ],
 )
-def test_nothing_is_overwritten_or_shadowed(run, tmp_path, name, message):
+def test_nothing_is_overwritten_or_shadowed(command, tmp_path, name, message):
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken" / "notes").write_text("mine")
-    assert_one_line(run("new", name), message)
+    assert_one_line(command("new", name), message)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["notes", "taken"]
     assert (tmp_path / "taken" / "notes").read_text() == "mine"

@@ -70,6 +70,7 @@ def unpack(name, folder, version=1):
     return json.loads((folder / "outputs.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["any-agents", "own-policies", "masked", "sac-new", "pg-old"])
 def test_a_restored_algorithm_acts_as_it_did_and_trains_on(private_ray, tmp_path, name):
     expected = unpack(name, tmp_path)

@@ -51,7 +51,7 @@ SPOILS = {
     "the cost has the wrong sign": Spoil(
         "actions-at-bound", ("Heating", "Dosing"), loop={"reward_factor": -1}, steps=30_000
     ),
-    "lr is 0.03": Spoil("updates-too-large", ("CartPole", "Heating"), {"lr": 0.03}, steps=8000),
+    "lr is 0.03": Spoil("updates-too-large", ("Battery", "Heating"), {"lr": 0.03}, steps=8000),
     "large observations are not normalised": Spoil(
         "observations-unscaled", ("Heating", "Inventory"), {"normalize": False}, steps=8000
     ),

@@ -14,6 +14,8 @@ from external_env import ConfigurationError
 from external_env.offline import Scenario, evaluate
 from external_env.rllib import recipe
 
+pytestmark = pytest.mark.slow
+
 CARTPOLE = gym.spaces.Discrete(2), gym.make("CartPole-v1").observation_space
 
 
@@ -44,7 +46,6 @@ def test_returns_are_those_of_the_policy_on_the_scenario(checkpoint):
         evaluate(folder, "Pendulum-v1", [0])
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.extended
 def test_any_number_of_workers_gives_the_same_bits_even_if_one_is_killed(checkpoint, tmp_path):
@@ -65,7 +66,6 @@ def test_any_number_of_workers_gives_the_same_bits_even_if_one_is_killed(checkpo
     assert not fuse.exists()
 
 
-@pytest.mark.slow
 def test_the_command_compares_two_checkpoints_without_ray(checkpoint, run, tmp_path):
     first, second = (checkpoint(recipe(name), *CARTPOLE)[0] for name in ("pg", "dqn"))
     options = [

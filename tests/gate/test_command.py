@@ -248,8 +248,8 @@ def test_a_stopped_gate_leaves_no_process(spawn):
         ("--baseline false --candidate false", "is broken"),
     ],
 )
-def test_bad_arguments_get_one_line(run, arguments, message):
-    assert_one_line(run("gate", *arguments.split()), message)
+def test_bad_arguments_get_one_line(command, arguments, message):
+    assert_one_line(command("gate", *arguments.split()), message)
 
 
 LEARNER = "core/learner/torch/torch_learner.py"

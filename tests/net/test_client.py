@@ -48,6 +48,7 @@ def test_a_loop_written_for_an_env_runs_on_a_client(serve, mode):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "adapter",
     [

@@ -168,6 +168,7 @@ def calls(draw):
     return call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agents", [None, ["a"]])
 def test_no_message_harms_the_server_or_the_learner(serve, agents):
     """``make fuzz`` runs this for longer."""

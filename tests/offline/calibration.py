@@ -1,6 +1,7 @@
 """Problems with known values, and a study of how often the estimates' intervals hold the truth.
 
-Run ``make calibration``. The argument is the number of recordings for each problem.
+Run ``make calibration``. Its arguments are the number of recordings for each problem, and a word
+that the names of the problems must hold.
 """
 
 import sys
@@ -53,6 +54,21 @@ class Gaussian:
 
 
 @dataclass(frozen=True)
+class Greedy:
+    """Takes the likeliest action of another policy, as a deployed policy does."""
+
+    of: Coin | Gaussian
+
+    def draw(self, states, rng):
+        if isinstance(self.of, Gaussian):
+            return self.of.gain * states
+        return (np.where(states[:, 0] < 0, self.of.below, self.of.above) > 0.5) * 1
+
+    def __call__(self, state):
+        return self.draw(state[None], None)[0]
+
+
+@dataclass(frozen=True)
 class Problem:
     """A level drifts, an action pushes it, and its distance from 0 costs."""
 
@@ -60,7 +76,7 @@ class Problem:
     horizon: int
     episodes: int
     behavior: Coin | Gaussian
-    candidate: Coin | Gaussian
+    candidate: Coin | Gaussian | Greedy
 
     def play(self, policy, episodes, rng):
         states, steps = rng.normal(0, 0.7, (episodes, 1)), []
@@ -68,9 +84,8 @@ class Problem:
             actions = policy.draw(states, rng)
             push = actions if actions.ndim > 1 else actions[:, None] - 0.5
             following = 0.7 * states + 0.6 * push + rng.normal(0, 0.2, states.shape)
-            steps.append(
-                (states, actions, -np.abs(following[:, 0]), following, policy(states, actions))
-            )
+            logps = self.behavior(states, actions)
+            steps.append((states, actions, -np.abs(following[:, 0]), following, logps))
             states = following
         return [np.stack(each, axis=1) for each in zip(*steps, strict=True)]
 
@@ -105,14 +120,21 @@ PROBLEMS = {
     "discrete, 8 steps, far": Problem("poor", 8, 400, Coin(0.5, 0.5), Coin(0.8, 0.8)),
     "discrete, 30 steps, far": Problem("poor", 30, 100, Coin(0.5, 0.5), Coin(0.9, 0.1)),
     "continuous, 10 steps, far": Problem("poor", 10, 100, Gaussian(0, 0.6), Gaussian(-0.6, 0.3)),
+    "discrete, 2 steps, greedy": Problem("good", 2, 500, Coin(0.6, 0.4), Greedy(Coin(0.7, 0.3))),
+    "discrete, 6 steps, greedy": Problem("poor", 6, 200, Coin(0.5, 0.5), Greedy(Coin(0.7, 0.3))),
+    "continuous, 3 steps, greedy": Problem(
+        "poor", 3, 300, Gaussian(0, 0.8), Greedy(Gaussian(-0.5, 1))
+    ),
     "discrete, fixed rule": Problem("none", 8, 200, Coin(0, 0), Coin(0.9, 0)),
 }
 
 
-def main(draws):
+def main(draws, word):
     is_good = True
     print(f"| Problem | Overlap | {' | '.join(NAMES)} |\n|{'---|' * (2 + len(NAMES))}")
     for name, problem in PROBLEMS.items():
+        if word not in name:
+            continue
         truth, trusted, held = problem.truth(), Counter(), Counter()
         for estimates in map(problem.estimates, range(draws)):
             for each in set(NAMES) - estimates.doubts.keys():
@@ -130,4 +152,4 @@ def main(draws):
 
 if __name__ == "__main__":
     warnings.simplefilter("error")
-    sys.exit(not main(int(sys.argv[1]) if sys.argv[1:] else 200))
+    sys.exit(not main(int(sys.argv[1]) if sys.argv[1:] else 200, "".join(sys.argv[2:])))

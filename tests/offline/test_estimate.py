@@ -41,6 +41,7 @@ def with_lstm(config):
     return config.rl_module(model_config=model) if is_new else config.training(model=model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "change"),
     [(Aim, lambda config: config), (CountingEnv, with_filter), (CountingEnv, with_lstm)],

@@ -169,6 +169,7 @@ def test_a_policy_with_mixed_actions_gives_its_own_recording_weights_of_one(
     assert estimates["is"].value == pytest.approx(3, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("may_be_direct", [True, False])
 def test_a_greedy_continuous_action_has_no_density(checkpoint, api_stack, tmp_path, may_be_direct):
     space, steps = Box(0, 10, (1,)), tmp_path / "steps"
@@ -221,6 +222,7 @@ def test_memory_does_not_follow_an_episodes_length():
     assert (values, peak < 30e6) == (pytest.approx([86_400] * 4), True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_good_overlap_is_trusted_and_a_trusted_estimate_is_near_the_truth(name):
     problem = PROBLEMS[name]
@@ -246,6 +248,7 @@ def test_a_recording_of_format_2_opens_whole():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [4, 23, 59])
 def test_a_few_rare_states_do_not_make_the_fitted_model_diverge(seed):
     estimates = PROBLEMS["discrete, 30 steps"].estimates(seed)

@@ -86,6 +86,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_file_as_people_save_it_gives_the_same_recording(tmp_path, name):
     pd.testing.assert_frame_equal(imported(tmp_path, VARIANTS[name]), imported(tmp_path, CLEAN))

@@ -11,6 +11,8 @@ from external_env.offline import Recording, import_logs
 from tests.offline import saved_logs
 from tests.offline.saved_logs import DAMAGES, RIVALS, WORDS
 
+pytestmark = pytest.mark.slow
+
 COLUMNS = {"obs": "inside", "action": "mode", "reward": "comfort", "episode": "room"}
 
 

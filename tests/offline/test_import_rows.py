@@ -269,6 +269,7 @@ def test_wide_parquet_rows_keep_their_values(tmp_path, monkeypatch, shape):
     assert steps[0]["time"] == times[-1].timestamp()
 
 
+@pytest.mark.slow
 def test_a_csv_file_may_have_a_thousand_columns(run):
     names = [f"x{i}" for i in range(1000)]
     assert run(log(";".join(names), *[[1, 2]] * 1000), obs=names)[1] == [[1, 2]]

@@ -15,6 +15,8 @@ from serving_adapters import MultiAgentServing, SimpleServing
 from tests import games
 from tests.helpers import NUMBER, creator, policy_of
 
+pytestmark = pytest.mark.slow
+
 LIVES = {"a": Life(), "b": Life(1, 4, num_actions=2), "c": Life(2, 3, truncated=True)}
 
 

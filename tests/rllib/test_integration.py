@@ -133,6 +133,7 @@ def test_the_mean_std_filter_sees_every_observation_once(make_rig, api_stack):
     assert (stats.n, stats.mean.item()) == (9, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo_name", ["pg", "ppo"])
 def test_real_networks_train_on_nested_spaces_with_logged_actions(build_algo, api_stack, algo_name):
     actions = spaces.Dict(
@@ -202,6 +203,7 @@ def test_evaluation_counts_episodes_with_training_off(build_algo, api_stack):
     assert serving_threads() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo_name", ["pg", "dqn"])
 def test_a_checkpoint_restores_the_weights_and_trains_on(
     build_algo, api_stack, algo_name, tmp_path

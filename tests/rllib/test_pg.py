@@ -4,6 +4,8 @@ from external_env import ConfigurationError
 from external_env.rllib import PGConfig, recipe
 from mock_envs import BanditEnv
 
+pytestmark = pytest.mark.slow
+
 
 class TwoArms(BanditEnv):
     def __init__(self, config=None):

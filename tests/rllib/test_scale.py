@@ -22,6 +22,8 @@ from tests.helpers import (
     wait_until_slowed,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def restless_threads():
@@ -56,7 +58,6 @@ def test_max_concurrent_counts_only_open_episodes(make_rig):
     assert len(all_steps(make_rig(Script(loop, max_concurrent=1)))) == 1000
 
 
-@pytest.mark.slow
 @pytest.mark.extended("old")
 def test_16_threads_end_4800_episodes(make_rig, threads_env, restless_threads):
     def work(env, n):
@@ -147,7 +148,6 @@ def growth(rig, batches):
     return run(batches) - before
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.extended
 def test_memory_is_flat_over_many_episodes(make_rig, api_stack):
@@ -163,7 +163,6 @@ def test_memory_is_flat_over_many_episodes(make_rig, api_stack):
     assert growth(make_rig(Script(loop), fragment_length=1000), batches) < 100 * batches
 
 
-@pytest.mark.slow
 @pytest.mark.extended("old")
 def test_memory_is_flat_in_episodes_that_never_end(make_rig):
     def loop(env):

@@ -10,6 +10,8 @@ from serving_adapters import MultiAgentServing, PartOffPolicyServing
 from tests import games
 from tests.helpers import creator
 
+pytestmark = pytest.mark.slow
+
 LOOPS = {
     "discrete": lambda: PartOffPolicyServing(BanditEnv([0, 1, 0.5]), 0.2, seed=0),
     "continuous": lambda: PartOffPolicyServing(games.Aim(), 0.2, seed=0),

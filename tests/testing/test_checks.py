@@ -31,6 +31,8 @@ from serving_adapters import (
 from tests.helpers import serving_threads, wait_until
 from tests.testing import loops
 
+pytestmark = pytest.mark.slow
+
 # Each loop, the rules that it must fail, and words from the first one's likely cause.
 BROKEN = {
     loops.ForgetsSuperInit: (["builds"], "super().__init__"),
@@ -310,7 +312,6 @@ def test_a_step_that_is_under_way_when_judging_begins_leaves_the_evidence_alone(
     assert (probes.step_entries, probes.env_of_episode) == ({}, {})
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::external_env.ExternalEnvWarning")
 def test_a_loop_that_swallows_everything_is_put_to_sleep():
     steps = []

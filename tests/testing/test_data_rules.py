@@ -22,6 +22,8 @@ from tests.testing.corpus import MISTAKES, Loop, correct_loops, wrong_loops
 from tests.testing.power import findings, is_found
 from tests.testing.simulators import Drone, Picker, Tank
 
+pytestmark = pytest.mark.slow
+
 # `make kit-power` runs every pair. Here, each mistake is made in one simulator.
 _PAIRS = {mistake: name for name, mistake in reversed(wrong_loops())} | {
     "always truncates": "Drone"
@@ -34,19 +36,16 @@ def test_every_rule_has_a_mistake():
     assert {r for rules in MISTAKES.values() for r in rules.split()} == {*DATA_RULES, *REPLAY_RULES}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_found(mistake):
     assert is_found(wrong_loops()[_PAIRS[mistake], mistake], mistake, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", _STYLES)
 def test_a_correct_loop_has_no_finding(name):
     assert findings(correct_loops()[name], 0) == {}
 
 
-@pytest.mark.slow
 def test_a_fleet_of_long_episodes_passes_on_real_runners():
     report = check_serving_env(correct_loops()["fleet of 100"], steps=2000, timeout_s=60)
     assert (report.failures, report.suspects) == ([], [])

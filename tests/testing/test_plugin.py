@@ -5,6 +5,8 @@ from external_env.testing._report import ADAPTER_RULES, SERVING_RULES
 from mock_envs import BanditEnv, MockEnv, SlowEnv, WithheldRewards
 from serving_adapters import PartOffPolicyServing, SimpleServing
 
+pytestmark = pytest.mark.slow
+
 
 class TestAsUsersWouldCheckAnAdapter(AdapterSuite):
     options = {"stacks": ["new"], "timeout_s": 60}  # noqa: RUF012
@@ -34,7 +36,6 @@ def test_merely_installed_the_plugin_imports_nothing_heavy(pytester):
     pytester.runpytest_subprocess("-p", "no:randomly").assert_outcomes(passed=1)
 
 
-@pytest.mark.slow
 def test_a_suite_is_one_test_for_each_rule(pytester):
     pytester.makepyfile(
         """

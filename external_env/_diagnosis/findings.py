@@ -195,7 +195,7 @@ def _entropy_gone(run: _Evidence) -> str | None:
 
 
 def _actions_at_bound(run: _Evidence) -> str | None:
-    if (share := run.late.bound_share or 0) < 0.9:
+    if (share := run.late.bound_share or 0) < 0.75:
         return None
     return (
         f"A continuous action sits at one of its bounds in {share:.0%} of the latest steps. If "
@@ -274,7 +274,7 @@ def _few_own_actions(run: _Evidence) -> str | None:
 
 def _trainer_waits(run: _Evidence) -> str | None:
     whole, late = run.whole, run.late
-    is_slow = all(m.waiting_s > max(0.9 * m.seconds, 0.005 * m.steps) for m in (whole, late))
+    is_slow = all(m.waiting_s > max(0.8 * m.seconds, 0.005 * m.steps) for m in (whole, late))
     if not (is_slow and whole.seconds > 10):
         return None
     return (

@@ -1,5 +1,6 @@
 """The terminal during a long command: its progress, and its tables."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,8 +33,8 @@ def progress(total: int | None) -> Iterator[Callable[[int, str], None]]:
     """Yields ``show(done, text)``: a live bar on a terminal, a line now and then in a log."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        show_line = _line_now_and_then()
-        yield lambda done, text: show_line(text)
+        with _lines_now_and_then() as show_line:
+            yield lambda done, text: show_line(text)
         return
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True) as bar:
@@ -46,19 +47,25 @@ def status() -> Iterator[Callable[[str], None]]:
     """``progress`` for work of unknown length."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield _line_now_and_then()
+        with _lines_now_and_then() as show_line:
+            yield show_line
         return
     with console.status("") as spinner:
         yield lambda text: spinner.update(Text(text))
 
 
-def _line_now_and_then() -> Callable[[str], None]:
-    last_line = -_SECONDS_BETWEEN_LINES
+@contextmanager
+def _lines_now_and_then() -> Iterator[Callable[[str], None]]:
+    """The last text is printed in any case, so that a log ends with the final state."""
+    last_line, held = -math.inf, ""
 
     def show(text: str) -> None:
-        nonlocal last_line
+        nonlocal last_line, held
+        held = text
         if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
+            last_line, held = time.monotonic(), ""
             print(text, file=sys.stderr, flush=True)
 
-    return show
+    yield show
+    if held:
+        print(held, file=sys.stderr, flush=True)

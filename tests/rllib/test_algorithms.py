@@ -139,8 +139,8 @@ def test_the_default_models_options_train_or_are_refused(build_algo, algo_name, 
 
 def test_a_rate_outranks_the_old_stacks_schedule_from_a_recipe():
     assert recipe(stack="old", max_steps=1000).training(lr=1e-5).lr_schedule is None
-    settings = Settings(stack="old", policies={"slow": {"agents": "*", "lr": 1e-5}})
-    config = config_for(settings, Spaces.multi(NUMBER, NUMBER, ["a"]), 1000)
+    settings = Settings(stack="old", max_steps=1000, policies={"slow": {"agents": "*", "lr": 1e-5}})
+    config = config_for(settings, Spaces.multi(NUMBER, NUMBER, ["a"]))
     assert config.lr_schedule is not None
     assert config.policies["slow"].config == {"lr": 1e-5, "lr_schedule": None, "model": {}}
 

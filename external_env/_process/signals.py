@@ -4,7 +4,7 @@ import _thread
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 _HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none.
 _WATCH_S = 0.1
@@ -37,10 +37,6 @@ def interruptible(wake: Callable[[], object]) -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-class _BrokenOff(BaseException):
-    pass
-
-
 @contextmanager
 def broken_off(interrupted: threading.Event, grace_s: float | None) -> Iterator[None]:
     """Leaves the block by force, if it is still going ``grace_s`` after the interruption."""
@@ -48,7 +44,7 @@ def broken_off(interrupted: threading.Event, grace_s: float | None) -> Iterator[
     if grace_s is None or number is None or not _is_main_thread():
         yield
         return
-    done = threading.Event()
+    done, has_fired = threading.Event(), False
 
     def watch() -> None:
         while not (done.is_set() or interrupted.wait(_WATCH_S)):
@@ -57,17 +53,21 @@ def broken_off(interrupted: threading.Event, grace_s: float | None) -> Iterator[
             _thread.interrupt_main(number)
 
     def leave(*_: object) -> None:
+        nonlocal has_fired
         if not done.is_set():
-            raise _BrokenOff
+            has_fired = True
+            raise KeyboardInterrupt  # Ray's waiting calls let no other exception through.
 
     before, watcher = signal.signal(number, leave), threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
-        with suppress(_BrokenOff):
-            try:
-                yield
-            finally:
-                done.set()
+        try:
+            yield
+        finally:
+            done.set()
+    except KeyboardInterrupt:
+        if not has_fired:
+            raise
     finally:
         watcher.join()
         signal.signal(number, before)

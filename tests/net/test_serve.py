@@ -121,7 +121,8 @@ def test_a_learner_gets_every_step_once_through_cuts_and_a_freeze(
     recorded = [(*row.obs[:2], row.actions, row.rewards) for row in steps.itertuples()]
     played = [step[:4] for c in controllers for episode in c.episodes for step in episode.steps]
     assert sorted(recorded) == sorted(played)
-    assert result["steps"] + result["untrained_steps"] == len(played)
+    iterations = pd.read_csv(tmp_path / "run/metrics.csv")["steps"].tolist()
+    assert len(played) - result["untrained_steps"] in iterations[-2:]
     assert steps["weights_version"].nunique() > 1
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from external_env.net.trainer import TrainerStatus, server_of
+from external_env.rllib.runners.group import steps_last_held
 from external_env.rllib.runners.progress import RETURN_WINDOW, Progress
 from external_env.rllib.runners.sampling import sampling_of
 
@@ -47,7 +48,9 @@ def stop_serving(algo: Any) -> None:
 def shut_down_all(algo: Any) -> tuple[int, list[str]]:
     """Closes every env. Returns how many steps were left waiting, and the recorders' problems."""
     results = algo.env_runner_group.foreach_env_runner(_finish, timeout_seconds=_RUNNER_TIMEOUT_S)
-    return sum(count for count, _ in results), [problem for _, problem in results if problem]
+    silent = set(range(1, algo.config.num_env_runners + 1)) - {index for index, _, _ in results}
+    counts = [count for _, count, _ in results] + [steps_last_held(algo.config, i) for i in silent]
+    return sum(counts), [problem for _, _, problem in results if problem]
 
 
 def report(algo: Any, status: TrainerStatus) -> None:
@@ -60,12 +63,13 @@ def report(algo: Any, status: TrainerStatus) -> None:
     algo.env_runner_group.foreach_env_runner(deliver, timeout_seconds=_RUNNER_TIMEOUT_S)
 
 
-def _finish(runner: Any) -> tuple[int, str | None]:
+def _finish(runner: Any) -> tuple[int, int, str | None]:
     if (sampling := sampling_of(runner)) is None:
-        return 0, None
+        return runner.worker_index, 0, None
     sampling.state.shut_down()
     collector, progress = sampling.state.collector, sampling.take_progress()
     return (
+        runner.worker_index,
         collector.count_untaken() + progress.steps + progress.lost_steps,
         collector.recording.problem,
     )

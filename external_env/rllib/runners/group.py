@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import time
+from typing import Any
 
 import ray
 
@@ -21,7 +22,16 @@ def introduce(sampling: Sampling, worker_index: int, num_workers: int, log_dir: 
         server.meet_runner(_RunnerInGroup(sampling, worker_index, num_workers, log_dir))
     config = sampling.config
     if worker_index and sampling.is_in_run and not config.in_evaluation:
-        _count_held_steps(sampling, f"{config.env_config.get(LAUNCH)}/held/{worker_index}")
+        _count_held_steps(sampling, _key(config, worker_index))
+
+
+def steps_last_held(config: Any, worker_index: int) -> int:
+    """Returns how many steps a runner held when it was last heard of."""
+    return sum(json.loads(store.get(_key(config, worker_index)) or "[null]")[1:])
+
+
+def _key(config: Any, worker_index: int) -> str:
+    return f"{config.env_config.get(LAUNCH)}/held/{worker_index}"
 
 
 def _count_held_steps(sampling: Sampling, key: str) -> None:

@@ -16,6 +16,10 @@ _PREFERRED = ("dr", "wpdis", "fqe")
 _FEWEST_WEIGHTED, _FEWEST_FITTED = 100, 30
 _LEAST_COVERAGE = 0.995
 _MOST_HIDDEN = 0.02
+_NO_DENSITY = (
+    "The policy would never take exactly a recorded action, so importance sampling has nothing to "
+    "weight. That is so for any continuous action that is chosen without exploring."
+)
 
 
 def conclude(
@@ -32,7 +36,9 @@ def conclude(
             doubts.setdefault(name, []).append(reason)
 
     coverage = fitted.coverage if fitted else 1.0
-    if has_probabilities:
+    if has_probabilities and not is_discrete and not totals.moments[0]:
+        doubt(WEIGHTED, _NO_DENSITY)
+    elif has_probabilities:
         ess = _effective_episodes(totals, estimates)
         by_name |= {n: dataclasses.replace(by_name[n], ess=ess) for n in WEIGHTED if n in by_name}
         if thin := _thin_overlap(totals, estimates, ess):
@@ -40,13 +46,9 @@ def conclude(
         if fitted and fitted.is_log_deterministic:  # Its actions have no density to divide by.
             doubt(WEIGHTED if coverage < _LEAST_COVERAGE else (), _uncovered(coverage))
         elif (by_ratios := _coverage_by_ratios(totals)) < 1:
-            clipping = (
-                ""
-                if is_discrete
-                else " Actions that it would clip, or that have no density, count as not covered."
-            )
+            clipping = "" if is_discrete else " Actions that it would clip count as not covered."
             doubt((*WEIGHTED, "fqe") if is_discrete else WEIGHTED, _uncovered(by_ratios) + clipping)
-            coverage = by_ratios if is_discrete or by_ratios else coverage
+            coverage = by_ratios
     if fitted is not None:
         for reason in _doubts_about_the_fit(fitted, by_name, doubts):
             doubt(("fqe",) if fitted.is_stable else ("fqe", "dr"), reason)

@@ -255,3 +255,13 @@ def test_a_few_rare_states_do_not_make_the_fitted_model_diverge(seed):
     assert not estimates.doubts
     for name in "fqe", "dr":
         assert -11 < estimates[name].low < -10.09 < estimates[name].high < -9
+
+
+def test_a_fixed_continuous_action_is_judged_by_the_model_alone_with_one_coverage(tmp_path):
+    record_bandit(
+        tmp_path, lambda _, rng: ([rng.random()], 0.0), lambda _, a: a[0], Box(0, 1, (1,))
+    )
+    with pytest.warns(ExternalEnvWarning, match="nothing to weight") as caught:
+        estimates = estimate_value(tmp_path, lambda _: [0.8])
+    assert (len(caught), estimates.coverage, estimates.verdict) == (1, 1, "better")
+    assert estimates["fqe"].value == pytest.approx(0.8, abs=0.02)

@@ -117,7 +117,7 @@ def fit(
         fqe = around(value, margin + 1e-4 * (high - low), model.effective_share() * len(episodes))
         hidden = _hidden_share(data, model.taken)
     is_fixed = layouts.action.has_continuous and (
-        all((each.logps == 0).all() for each in episodes) or _is_function_of_states(data)
+        _is_logged_as_certain(episodes, data) or _is_function_of_states(data)
     )
     return Fitted(
         fqe, dr, _agreement(data) if is_fixed else _coverage(data), is_stable, is_fixed, hidden
@@ -264,6 +264,13 @@ def _agreement(data: _Data) -> float:
     slack = _SAME_ACTION * data.actions.std(axis=0) + 1e-6 * np.abs(data.actions).max(axis=0)
     hits = [p * (np.abs(a - data.actions) <= slack).all(axis=1) for a, p in data.choices]
     return min(1.0, float(np.sum(hits, axis=0).mean()))
+
+
+def _is_logged_as_certain(episodes: Sequence[RecordedEpisode], data: _Data) -> bool:
+    """A rule gives its actions the probability 1. So does a uniform draw from a unit range."""
+    volume = np.prod(np.sqrt(12) * data.actions.std(axis=0))
+    is_uniform = abs(volume - 1) < 0.1 and abs(np.prod(np.ptp(data.actions, axis=0)) - 1) < 0.1
+    return all((each.logps == 0).all() for each in episodes) and not is_uniform
 
 
 def _is_function_of_states(data: _Data) -> bool:

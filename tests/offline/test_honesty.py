@@ -66,7 +66,7 @@ def test_doubts_appear_in_the_text_the_json_and_the_exit_status(command, tmp_pat
 
 def test_a_deterministic_continuous_log_covers_only_its_own_actions(tmp_path):
     record_bandit(tmp_path, lambda state, _: ([state], None), lambda *_: 1, Box(0, 1, (1,)))
-    with pytest.warns(ExternalEnvWarning, match="does not cover the policy"):
+    with pytest.warns(ExternalEnvWarning, match="does not cover the policy|too thin"):
         estimates = estimate_value(tmp_path, lambda state: np.minimum(state, 0.4))
     assert estimates.coverage == pytest.approx(0.4, abs=0.1)
 

@@ -32,6 +32,7 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--learning-seed", type=int, default=0, help="the learning tests' seed")
     parser.addoption("--no-extended", action="store_true", help="leave out the long variants")
+    parser.addoption("--toolchains", action="store_true", help="also what needs C++, .NET or Node")
     parser.addoption("--whole-matrix", action="store_true", help="every known-answer case")
 
 
@@ -44,9 +45,13 @@ def pytest_collection_modifyitems(config, items):
         mark = item.get_closest_marker("extended")
         return mark and (not mark.args or item.callspec.id in mark.args)
 
-    if config.getoption("--no-extended"):
-        config.hook.pytest_deselected(items=[item for item in items if is_extended(item)])
-        items[:] = [item for item in items if not is_extended(item)]
+    def is_left_out(item):
+        if item.get_closest_marker("toolchain") and not config.getoption("--toolchains"):
+            return True
+        return config.getoption("--no-extended") and is_extended(item)
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_collection_finish():

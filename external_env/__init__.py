@@ -23,6 +23,7 @@ from external_env.errors import (
     InvalidObservation,
     InvalidReward,
     PolicyFailed,
+    ProgramFailed,
     RecordingFailed,
     ServerUnreachable,
     ServingFailed,
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from external_env.net.client import PolicyClient
     from external_env.net.server import PolicyServer
     from external_env.policy import Policy
+    from external_env.program import ProgramEnv
 
 __version__ = "0.2.0"
 
@@ -68,6 +70,8 @@ __all__ = [
     "PolicyClient",
     "PolicyFailed",
     "PolicyServer",
+    "ProgramEnv",
+    "ProgramFailed",
     "RandomActions",
     "RecordingFailed",
     "ServerUnreachable",
@@ -91,6 +95,7 @@ __getattr__ = lazy_names(
         ".net.client": "PolicyClient",
         ".net.server": "PolicyServer",
         ".policy": "Policy",
+        ".program": "ProgramEnv",
         "._spaces.sampling": "RandomActions",
     },
 )

@@ -1,9 +1,11 @@
 """Builds an env, by one rule for the commands, the test kit and RLlib's runners."""
 
 import copy
+import functools
 import inspect
 import ssl
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -20,6 +22,8 @@ LAUNCH = "launch"
 """The key of ``NamedServing``'s env config that says where Ray's store has its ``Launch``."""
 HOLDS_OUT = "holds_out"
 """The key that says whether some episodes of a recording are kept from training."""
+PROGRAM = "program"
+"""The key that holds the arguments of ``program_factory``, if the env is a program."""
 
 _CONFIG_NAMES = {"config", "env_config", "cfg", "conf", "env_cfg", "context", "env_context", "ctx"}
 _SEEDS_APART = 1009
@@ -122,6 +126,8 @@ class Launch(msgspec.Struct):
     server: dict[str, Any] | None = None
     steps_so_far: int = 0
     policy_name: str | None = None
+    copies: int = 1
+    program_output: str | None = None
 
 
 class NamedServing:
@@ -136,25 +142,50 @@ class NamedServing:
 
         stored = LAUNCH in env_config and store.get(env_config[LAUNCH])
         launch = msgspec.json.decode(stored, type=Launch) if stored else Launch()
-        if env_config.get("spaces") is not None:
-            env = build_server(env_config["spaces"], launch.server or {"port": 0})
-        elif env_config.get("recording") is not None:
+        if env_config.get("recording") is not None:
             from external_env._recording.reader import is_held_out
 
             leave_out = is_held_out if env_config.get(HOLDS_OUT) else None
             replay = load("serving_adapters:ReplayServing")
             env = replay(env_config["recording"], epochs=None, leave_out=leave_out)
+        elif env_config.get("spaces") is not None and PROGRAM not in env_config:
+            env = build_server(env_config["spaces"], launch.server or {"port": 0})
         else:
             worker_index = getattr(env_config, "worker_index", None) or 0
             # A resumed run must not replay the scenarios that it began with.
             seed = env_config["seed"] + worker_index + _SEEDS_APART * launch.steps_so_far
             names = env_config["serving"], env_config["env"]
-            env = build_named(*names, seed % 2**32, env_config.get("env_config"))
+            if PROGRAM in env_config:
+                env = _build_program(env_config, launch, seed, worker_index)
+            else:
+                env = build_named(*names, seed % 2**32, env_config.get("env_config"))
         if is_initialised(env):
             state_of(env).collector.recording.policy_name = launch.policy_name
             if launch.record:
                 record(env, launch.record)
         return env
+
+
+def _build_program(named: Mapping[str, Any], launch: Launch, seed: int, worker_index: int) -> Any:
+    output = launch.program_output
+    output = f"{output}/runner-{worker_index}" if output and worker_index else output
+    make = program_factory(named["spaces"], **named[PROGRAM])
+    config = named.get("env_config")
+    return make(seed=seed, env_config=config, copies=launch.copies, output_to=output)
+
+
+def program_factory(
+    spaces: Any, command: Any, folder: str | None = None, **options: Any
+) -> Callable[..., Any]:
+    """Returns what builds a ``ProgramEnv``. An option that is ``None`` keeps its default.
+
+    A run may have moved with its project, so the current folder replaces one that is gone.
+    """
+    from external_env.program import ProgramEnv
+
+    home = Path(folder) if folder and Path(folder).is_dir() else Path.cwd()
+    given = {name: value for name, value in options.items() if value is not None}
+    return functools.partial(ProgramEnv, command, spaces, folder=home, **given)
 
 
 def build_named(

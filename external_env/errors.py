@@ -156,6 +156,12 @@ class ServingFailed(ExternalEnvError, RuntimeError):
     code = "serving_failed"
 
 
+class ProgramFailed(ExternalEnvError, RuntimeError):
+    """A ``ProgramEnv``'s program crashed, hung or never connected. The message has its output."""
+
+    code = "program_failed"
+
+
 # The network's fault.
 
 

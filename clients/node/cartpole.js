@@ -5,7 +5,9 @@
 
 import { PolicyClient } from "./client.js";
 
-const [address = "http://127.0.0.1:9900", stopReturn = 80, seed = 1] = process.argv.slice(2);
+const { EXTERNAL_ENV_ADDRESS = "http://127.0.0.1:9900", EXTERNAL_ENV_SEED = 1 } = process.env;
+const [address = EXTERNAL_ENV_ADDRESS, stopReturn = 80, seed = EXTERNAL_ENV_SEED] =
+  process.argv.slice(2);
 const [GRAVITY, CART_KG, POLE_KG, HALF_POLE_M, PUSH_N, TICK_S] = [9.8, 1, 0.1, 0.5, 10, 0.02];
 const MAX_STEPS = 500;
 

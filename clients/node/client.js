@@ -1,13 +1,15 @@
 // A client for external-env's policy server, on Node's own modules. docs/protocol.md has the wire.
 
 import { randomUUID } from "node:crypto";
-import { PolicyError, Transport } from "./transport.js";
+import { UnknownEpisode, errorOf } from "./errors.js";
+import { Transport } from "./transport.js";
 
-export { PolicyError };
+export * from "./errors.js";
 
 const MAX_BACKLOG = 200_000;
 const LATE = Symbol("late");
-const GONE = ["unknown_episode", "episode_ended"];
+// A timer of more than this would fire at once.
+const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
 /**
  * The calls of an external env. Each counts once, however often the connection is lost.
@@ -21,13 +23,18 @@ export class PolicyClient {
   #backlog = new Set();
 
   /**
+   * Without an address, it reads EXTERNAL_ENV_ADDRESS and EXTERNAL_ENV_TOKEN.
    * `ca` is a certificate to trust, for an https address. `timeoutMs` is the longest that a call
    * takes: a request for an action then throws "action_timeout" and leaves the episode unchanged,
    * and any other call returns and is delivered in the background.
    */
   constructor(address, { token, ca, retryTimeoutMs = 60_000, timeoutMs } = {}) {
+    if (address == null) {
+      address = process.env.EXTERNAL_ENV_ADDRESS;
+      token ??= process.env.EXTERNAL_ENV_TOKEN;
+    }
     this.#transport = new Transport(address, { token, ca, retryTimeoutMs });
-    this.#timeoutMs = timeoutMs;
+    this.#timeoutMs = limitOf(timeoutMs);
   }
 
   async startEpisode({ episodeId, trainingEnabled = true } = {}) {
@@ -41,18 +48,32 @@ export class PolicyClient {
     return this.#ask([episodeId], call, timeoutMs);
   }
 
+  /** Does the same, but logs and returns `fallback` if no action comes in time. */
+  async getActionOr(episodeId, observation, fallback, options) {
+    const seen = copyOf(observation);
+    try {
+      return await this.getAction(episodeId, seen, options);
+    } catch (error) {
+      if (error.code !== "action_timeout") throw error;
+      await this.logAction(episodeId, seen, fallback);
+      return fallback;
+    }
+  }
+
   /** One forward pass. Takes and gives arrays, in the same order. */
   getActions(episodeIds, observations, { timeoutMs = this.#timeoutMs } = {}) {
     const call = { call: "get_actions", episode_ids: episodeIds, observations };
     return this.#ask(episodeIds, call, timeoutMs);
   }
 
-  logAction(episodeId, observation, action, { actionLogp } = {}) {
+  async logAction(episodeId, observation, action, { actionLogp } = {}) {
+    requireFinite(actionLogp, "invalid_action", "logAction: actionLogp", episodeId);
     return this.#tell("log_action", episodeId, { observation, action, action_logp: actionLogp });
   }
 
   /** With many agents, `reward`, `info`, `done` and `truncated` are objects by agent. */
-  logReturns(episodeId, reward, { info, step, done, truncated } = {}) {
+  async logReturns(episodeId, reward, { info, step, done, truncated } = {}) {
+    requireFinite(reward, "invalid_reward", "logReturns: the reward", episodeId);
     const flags = { multiagent_done_dict: done, truncated_dict: truncated };
     return this.#tell("log_returns", episodeId, { reward, info, step, ...flags });
   }
@@ -78,14 +99,9 @@ export class PolicyClient {
   // The server stores a provisional action only once it hears that the action has arrived.
   async #ask(ids, call, timeoutMs) {
     let isWanted = true;
-    const prepare = (copy) => {
-      if (timeoutMs === undefined) return copy;
-      if (this.#transport.features.includes("provisional_actions")) {
-        return isWanted && { ...copy, provisional: true };
-      }
-      const message = "timeoutMs needs a later release of the server.";
-      throw new PolicyError({ code: "configuration", message });
-    };
+    timeoutMs = limitOf(timeoutMs);
+    const prepare = (copy) =>
+      timeoutMs === undefined ? copy : isWanted && { ...copy, provisional: true };
     const answer = this.#enqueue(ids, call, prepare);
     const episodes = ids.map((id) => this.#episodes.get(id));
     for (const episode of episodes) episode.isAsking = true;
@@ -122,7 +138,7 @@ export class PolicyClient {
 
   /** Makes a call once the earlier calls of its episodes are done. Its values are copied now. */
   #enqueue(ids, call, prepare = (copy) => copy) {
-    const copy = JSON.parse(JSON.stringify(call, (_, v) => (ArrayBuffer.isView(v) ? [...v] : v)));
+    const copy = copyOf(call);
     const episodes = ids.map((id) => this.#episodes.get(id) ?? {});
     const isStart = call.call === "start_episode";
     const confirmations = ids
@@ -137,7 +153,7 @@ export class PolicyClient {
       while (calls.length > 1000) await this.#transport.request(calls.splice(0, 1000));
       const outcome = (calls.length && (await this.#transport.request(calls)).at(-1)) || {};
       if (outcome.warning) process.emitWarning(outcome.warning);
-      if (outcome.error) throw new PolicyError(outcome.error);
+      if (outcome.error) throw errorOf(outcome.error);
       return outcome.result;
     });
     const isEnd = ["end_episode", "abandon_episode"].includes(call.call);
@@ -146,7 +162,8 @@ export class PolicyClient {
     };
     const latest = answer.then(
       () => forgetIf(isEnd),
-      ({ code }) => forgetIf(GONE.includes(code) || (isStart && code !== "duplicate_episode")),
+      (error) =>
+        forgetIf(error instanceof UnknownEpisode || (isStart && error.code !== "duplicate_episode")),
     );
     ids.forEach((id, i) => {
       episodes[i].latest = latest;
@@ -157,8 +174,34 @@ export class PolicyClient {
   }
 }
 
+/** A Buffer has a `toJSON` of its own, so this looks at each value before that is applied. */
+function copyOf(value) {
+  function plain(key, converted) {
+    const given = ArrayBuffer.isView(this[key]) ? Array.from(this[key]) : converted;
+    return typeof given === "bigint" ? Number(given) : given;
+  }
+  return JSON.parse(JSON.stringify(value ?? null, plain));
+}
+
+/** JSON has no NaN and no infinity, and the null in their place could pass for a missing value. */
+function requireFinite(value, code, what, episodeId) {
+  const numbers = Object.values(typeof value === "object" ? (value ?? {}) : [value]);
+  if (numbers.some((each) => typeof each === "number" && !Number.isFinite(each))) {
+    const message = `${what} in episode '${episodeId}' is NaN or infinite. The episode is unchanged.`;
+    throw errorOf({ code, message });
+  }
+}
+
+/** Returns undefined for no limit. */
+function limitOf(timeoutMs) {
+  if (timeoutMs == null || timeoutMs > LONGEST_TIMER_MS) return undefined;
+  if (typeof timeoutMs === "number" && timeoutMs > 0) return timeoutMs;
+  const message = `timeoutMs is ${timeoutMs}. Pass milliseconds above 0, or Infinity.`;
+  throw errorOf({ code: "configuration", message });
+}
+
 function timedOut(message) {
-  return new PolicyError({ code: "action_timeout", message });
+  return errorOf({ code: "action_timeout", message });
 }
 
 /** Resolves as the promise does, or to LATE after so many milliseconds. */

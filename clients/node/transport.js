@@ -4,22 +4,13 @@ import { randomUUID } from "node:crypto";
 import http from "node:http";
 import https from "node:https";
 import { setTimeout as sleep } from "node:timers/promises";
+import { errorOf } from "./errors.js";
 
 const MAX_CHANNELS = 256;
 const GATEWAY_ERRORS = [502, 503, 504];
-
-/** `code` is the server's, such as "invalid_observation", or else "server_unreachable". */
-export class PolicyError extends Error {
-  constructor({ code, message }) {
-    super(message);
-    this.name = "PolicyError";
-    this.code = code;
-  }
-}
+const UNTRUSTED = /CERT|UNABLE_TO_VERIFY/;
 
 export class Transport {
-  /** What the server has announced, once `connect` has finished. */
-  features;
   #first;
   #url;
   #module;
@@ -33,7 +24,7 @@ export class Transport {
   #isClosed = false;
 
   constructor(address, { token, ca, retryTimeoutMs }) {
-    this.#first = new URL(address.includes("://") ? address : `http://${address}`);
+    this.#first = urlOf(address);
     this.#first.pathname = this.#first.pathname.replace(/\/*$/, "/");
     this.#url = new URL(this.#first);
     this.#module = this.#url.protocol === "https:" ? https : http;
@@ -52,7 +43,6 @@ export class Transport {
         const [host, port] = welcome.use_instead ?? [];
         if (host) this.#url.hostname = host;
         if (port) this.#url.port = port;
-        this.features = welcome.features ?? [];
       },
       (error) => {
         this.#connected = undefined;
@@ -92,20 +82,24 @@ export class Transport {
       try {
         reply = await this.#send("POST", path, body);
       } catch (error) {
+        if (UNTRUSTED.test(error.code)) {
+          const message = `The server's certificate is not trusted: ${error.message}`;
+          throw errorOf({ code: "configuration", message });
+        }
         if (error.code === "ECONNREFUSED") this.#url = new URL(this.#first);
         if (error.code === "SILENT" && (await this.#send("GET", "healthz").catch(() => false))) {
           heardAt = performance.now();
         } else if (performance.now() - heardAt >= this.#retryTimeoutMs) {
           const message = `No server answers at ${this.#url.host}: ${error.message}`;
-          throw new PolicyError({ code: "server_unreachable", message });
+          throw errorOf({ code: "server_unreachable", message });
         }
         await sleep(pauseMs);
         continue;
       }
-      if (reply.error) throw new PolicyError(reply.error);
+      if (reply.error) throw errorOf(reply.error);
       return reply;
     }
-    throw new PolicyError({ code: "env_closed", message: "The client was closed." });
+    throw errorOf({ code: "env_closed", message: "The client was closed." });
   }
 
   /** Rejects if the request may get through at another try. */
@@ -128,6 +122,16 @@ export class Transport {
       "Check the address.";
     return { error: { code: "configuration", message } };
   }
+}
+
+function urlOf(address) {
+  const whole = address?.includes("://") ? address : `http://${address}`;
+  if (address && /^https?:/.test(whole) && URL.canParse(whole)) return new URL(whole);
+  const message = address
+    ? `The address is '${address}'. Pass one like 'http://127.0.0.1:9900'.`
+    : "There is no address. Pass one, set EXTERNAL_ENV_ADDRESS, or have external-env start this " +
+      "program with --command.";
+  throw errorOf({ code: "configuration", message });
 }
 
 function parse(text) {

@@ -249,6 +249,11 @@ class Collector:
             self._has_work.notify_all()
             self._has_room.notify_all()
 
+    def raise_failure(self) -> None:
+        """Raises ``ServingFailed`` if the env was closed because its loop raised."""
+        if self._failure is not None:
+            raise self._why_no_more()
+
     # The recorder's side.
 
     def record_with(self, recorder: Recorder) -> None:

@@ -2,20 +2,35 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from external_env._core.calls import CallValidator
 
 _CALLS = ("start_episode", "get_action", "get_actions", "log_action", "log_returns", "end_episode")
 
 
+class RemoteCaller(NamedTuple):
+    """Where a call comes from, if that is another process."""
+
+    location: str
+    thread: int
+
+
 class CallHook(Protocol):
     def on_call(
-        self, name: str, arguments: dict[str, Any], make: Callable[..., Any], has_many_agents: bool
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        make: Callable[..., Any],
+        has_many_agents: bool,
+        caller: RemoteCaller | None = None,
     ) -> Any:
         """Makes a call with ``make(**arguments)``, and returns its result."""
+
+    def on_late_action(self, episode_id: Hashable) -> None:
+        """Hears that the episode's latest action reached its caller too late, and was not taken."""
 
     def on_close(self) -> None: ...
 

@@ -46,6 +46,7 @@ def evaluate(
     Args:
         checkpoint: The policy: a run, a checkpoint, an exported file, a ``Policy``, ``"random"``,
             or a rule from an observation to an action, as a function or as ``"module:function"``.
+            ``None`` stands for the loop's own rule, which must then log every action.
         env: A gymnasium id, or a class or function that makes a gymnasium env or a serving env.
             A serving env gets the scenario's seed. Its first episode counts, and so does every
             other that starts before one has ended.
@@ -77,7 +78,10 @@ def evaluate(
         make = functools.partial(_loading.build_env, env, env_config=env_config)
     else:
         make = functools.partial(_make, _spec(env, env_config))
-    playing = Playing(make, read_policy(checkpoint, mask=mask), explore, mask)
+    is_own = checkpoint is None
+    playing = Playing(
+        make, read_policy("random" if is_own else checkpoint, mask=mask), explore, mask
+    )
     with ExitStack() as stack:
         play: _Play = playing.play_all
         if workers:  # The env is built only there, so a simulator may allow one instance a process.
@@ -92,12 +96,17 @@ def evaluate(
                 on_progress(len(results), len(trials))
         results, again = results[: len(trials)], results[len(trials) :]
         evaluation = Evaluation(results, again == results[: len(again)])
-        if evaluation.logged_share == 1:
+        if is_own and evaluation.logged_share < 1:
+            raise ConfigurationError(
+                f"The rule asked for {1 - evaluation.logged_share:.1%} of its actions, so its "
+                "return is not its own. It must choose every action, and call log_action."
+            )
+        if evaluation.logged_share == 1 and not is_own:
             raise ConfigurationError(
                 "The loop logged every action itself, so its return says nothing about the policy. "
                 "Evaluate on a loop that calls get_action."
             )
-        is_drawn = explore or isinstance(playing.policy, RandomPolicy)
+        is_drawn = not is_own and (explore or isinstance(playing.policy, RandomPolicy))
         is_alike = len({each.start if is_drawn else each.hash for each in results}) == 1
         if is_alike and evaluation.is_repeatable and len({each.seed for each in listed}) > 1:
             _require_seed_to_matter(play, trials[0], results, is_drawn=is_drawn)

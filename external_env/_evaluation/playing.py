@@ -146,6 +146,8 @@ def _serve(
     first = _FirstEpisodes(env, trial)
     try:
         drive(env, policy, first.has_enough)
+        if first.is_cut_short:
+            state_of(env).collector.raise_failure()
     finally:
         close_for_runner(env)
     return first.tallies()
@@ -176,6 +178,11 @@ class _FirstEpisodes:
         later = self._trial.later_episodes
         is_done = not self._pending and self._later_ends >= later
         return is_done or self._steps >= most * (len(self._counted) + later)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether an episode that counts was abandoned, as it is when the loop fails."""
+        return any(t.is_abandoned for each in self._counted for t in each.trajectories.values())
 
     def tallies(self) -> tuple[list[_Tally], list[_Tally]]:
         for episode, tally in self._counted.items():

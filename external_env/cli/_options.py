@@ -17,6 +17,7 @@ from external_env.training.settings import (
 )
 
 WHAT, STOPPING, SAVING, PROCESSES = "What to train", "When to stop", "Saving", "Processes"
+PROGRAM = "A program as the env"
 POLICY_HELP = (
     "A run, a checkpoint, an exported file, the word random, or a rule as module:function."
 )
@@ -52,7 +53,14 @@ def json_object(flag: str, text: str | None) -> dict[str, Any] | None:
     return document
 
 
-def given_settings(context: typer.Context) -> dict[str, Any]:
+def program_settings(context: typer.Context) -> dict[str, Any]:
+    """Returns the fields of ``Settings`` that the options about a program give."""
+    names = "command", "spaces", "program_timeout", "program_reward_window"
+    given = {name: context.params.get(name) for name in names}
+    return gather(None, (), given | {"spaces": given["spaces"] and str(given["spaces"])})
+
+
+def given_settings(context: typer.Context, **more: Any) -> dict[str, Any]:
     """Returns the fields of ``Settings`` that a command's options, ``--set`` or ``--config`` give.
 
     An option has the name of its field.
@@ -63,7 +71,7 @@ def given_settings(context: typer.Context) -> dict[str, Any]:
     named = {name: str(v) if isinstance(v, Path) else v for name, v in named.items()}
     named["env_config"] = json_object("--env-config", named["env_config"])
     file, assignments = context.params["config"], context.params["assignments"] or ()
-    return gather(file and Path(file), assignments, named) | {
+    return gather(file and Path(file), assignments, named | more) | {
         "ray_address": context.params["ray_address"]
     }
 
@@ -167,6 +175,39 @@ Keep = Annotated[
 RayAddress = Annotated[
     str | None,
     option(PROCESSES, "Use this Ray cluster instead of a private Ray.", metavar="HOST:PORT"),
+]
+Command = Annotated[
+    str | None,
+    option(
+        PROGRAM,
+        'A program in any language to start as the env, such as "./sim --fast". It is split into '
+        "words, and never given to a shell.",
+        "--command",
+        metavar="COMMAND",
+    ),
+]
+ProgramSpaces = Annotated[
+    Path | None, option(PROGRAM, "The program's spaces, as JSON.", "--spaces", metavar="FILE")
+]
+ProgramTimeout = Annotated[
+    float | None,
+    option(
+        PROGRAM,
+        "How long the program may take to connect, and from one call to the next.",
+        show_default="60",
+        metavar="SECONDS",
+    ),
+]
+ProgramRewardWindow = Annotated[
+    int | None,
+    option(
+        PROGRAM,
+        "How many steps late the program may log a reward.",
+        "--reward-window",
+        show_default="0",
+        min=0,
+        metavar="STEPS",
+    ),
 ]
 Mask = Annotated[
     str, typer.Option(help="The key of the observation that random actions obey.", metavar="KEY")

@@ -13,11 +13,14 @@ from external_env._process.libraries import quiet_libraries
 from external_env._spaces.sampling import MASK
 from external_env.cli import _options as options
 from external_env.errors import ConfigurationError
+from external_env.training.envs import program_of, with_fitting_env
+from external_env.training.settings import Settings
 
 _VERDICTS, _SAMPLING = "Verdicts", "Sampling"
 
 
 def check(
+    context: typer.Context,
     target: Annotated[
         str | None,
         typer.Argument(
@@ -30,6 +33,10 @@ def check(
         Path | None,
         typer.Option(help="Check the recording in this folder, instead of an env.", metavar="DIR"),
     ] = None,
+    command: options.Command = None,
+    spaces: options.ProgramSpaces = None,
+    program_timeout: options.ProgramTimeout = None,
+    program_reward_window: options.ProgramRewardWindow = None,
     strict: Annotated[
         bool,
         typer.Option(
@@ -89,9 +96,14 @@ def check(
     ] = False,
     mask: options.Mask = MASK,
 ) -> None:
-    """Check that a serving env or a recording gives correct data. Exits with 1 if a rule fails."""
-    if (target is None) == (recording is None):
-        raise ConfigurationError("Name an env as MODULE:ATTRIBUTE, or else pass --recording DIR.")
+    """Check that an env, a program or a recording gives correct data. Exits with 1 if not."""
+    if [target, recording, command].count(None) != 2:
+        raise ConfigurationError(
+            "Name an env as MODULE:ATTRIBUTE, or else pass --recording DIR or --command COMMAND."
+        )
+    factory = None
+    if program := options.program_settings(context):
+        factory = program_of(with_fitting_env(Settings(**program), is_env_given=False))
     of_data = _given(steps=steps, expect=dict(_rule_and_reason(each) for each in expect or ()))
     of_env = _given(policy=policy, env_config=env_config, max_steps=max_steps, endless=endless)
     config = options.json_object("--env-config", env_config)
@@ -99,7 +111,7 @@ def check(
         if recording is not None:
             _refuse(of_env, "A recording is read, not run")
             report = testing.check_recording(recording, strict=strict, **of_data)
-        elif _loading.wrapped_parameter(factory := load(str(target)), config):
+        elif _loading.wrapped_parameter(factory := factory or load(str(target)), config):
             _refuse(of_env | of_data, f"{target!r} is an adapter, and gets its envs from the check")
             quiet_libraries()
             report = testing.check_adapter(factory, timeout_s=timeout)

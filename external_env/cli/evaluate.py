@@ -17,12 +17,20 @@ from external_env._output import console, plots
 from external_env._process.libraries import quiet_libraries
 from external_env._spaces.sampling import MASK
 from external_env.cli import _options as options
-from external_env.errors import ConfigurationError, InvalidCall, PolicyFailed, ServingFailed
-from external_env.training.envs import env_to_evaluate, own_env_to_evaluate
+from external_env.errors import (
+    ConfigurationError,
+    InvalidCall,
+    PolicyFailed,
+    ProgramFailed,
+    ServingFailed,
+)
+from external_env.training.envs import env_to_evaluate, own_env_to_evaluate, with_fitting_env
 from external_env.training.folder import RunFolder
+from external_env.training.settings import Settings
 
 
 def evaluate(
+    context: typer.Context,
     checkpoint: Annotated[str, typer.Argument(help=options.POLICY_HELP, metavar="POLICY")],
     env: Annotated[
         str | None,
@@ -36,6 +44,18 @@ def evaluate(
             show_default="the run's own",
         ),
     ] = None,
+    command: options.Command = None,
+    spaces: options.ProgramSpaces = None,
+    against_command: Annotated[
+        str | None,
+        options.option(
+            options.PROGRAM,
+            "Compare with this program, which logs its own actions, on the same scenarios.",
+            metavar="COMMAND",
+        ),
+    ] = None,
+    program_timeout: options.ProgramTimeout = None,
+    program_reward_window: options.ProgramRewardWindow = None,
     env_config: options.EnvConfig = None,
     against: Annotated[
         str | None,
@@ -69,8 +89,12 @@ def evaluate(
     as_json: options.AsJson = False,
 ) -> None:
     """Play a policy on seeded scenarios. The results are identical for any number of workers."""
-    if require_better and against is None:
-        raise ConfigurationError("--require-better needs a policy to beat, in --against.")
+    if require_better and against is None and against_command is None:
+        raise ConfigurationError(
+            "--require-better needs a policy to beat, in --against or --against-command."
+        )
+    if against is not None and against_command is not None:
+        raise ConfigurationError("Pass either --against or --against-command.")
     for_reset = options.json_object("--reset-options", reset_options)
     names = [name for name in (checkpoint, against) if name is not None]
     with redirect_stdout(sys.stderr), ExitStack() as stack:
@@ -78,17 +102,24 @@ def evaluate(
         from external_env.policy.loading import read_policy
 
         config = options.json_object("--env-config", env_config)
-        is_named = env is not None or serving is not None
-        where = env_to_evaluate(serving, env, config) if is_named else _env_of_run(names, config)
+        program = options.program_settings(context)
+        if env is None and serving is None:
+            places = _places(names, config, program, against_command)
+        elif program or against_command is not None:
+            raise ConfigurationError("A program is the env, so leave out --env and --serving.")
+        else:
+            places = [env_to_evaluate(serving, env, config)] * len(names)
         if workers or any(Path(name).is_dir() for name in names):
             quiet_libraries()
         policies = [read_policy(name, mask=mask) for name in names]
+        if against_command is not None:
+            names, policies = [*names, against_command], [*policies, None]
         if workers:
             from external_env._ray.private import private_ray
 
             stack.enter_context(private_ray(num_cpus=workers))
         show, results = stack.enter_context(console.progress(episodes)), []
-        for policy in policies:
+        for policy, where in zip(policies, places, strict=True):
             with _reported():
                 result = play(
                     policy,
@@ -100,7 +131,7 @@ def evaluate(
                     on_progress=lambda done, total: show(done, f"{done:,} of {total:,} scenarios"),
                     **where,
                 )
-            if against is not None:
+            if len(policies) > 1:
                 result.require_repeatable()
             results.append(result)
     report = _Report(names, results, worst)
@@ -108,7 +139,7 @@ def evaluate(
     if not results[0].is_repeatable:
         print(f"These scenarios do not repeat. {HOW_TO_SEED}", file=sys.stderr)
     if plot is not None:
-        _draw(plot, serving or env or "The run's own env", names, results)
+        _draw(plot, serving or env or command or "The run's own env", names, results)
     raise typer.Exit(int(require_better and results[0].minus(results[1]).verdict != "better"))
 
 
@@ -119,20 +150,45 @@ def _reported() -> Iterator[None]:
     except (ServingFailed, PolicyFailed, InvalidCall) as error:
         cause = error.__cause__ or error
         # A refused call's message names the mistake. Its traceback shows only our code.
-        traceback.print_exception(cause, limit=0 if isinstance(cause, InvalidCall) else None)
+        is_plain = isinstance(cause, InvalidCall | ProgramFailed)
+        traceback.print_exception(cause, limit=0 if is_plain else None)
         raise typer.Exit(3) from None
 
 
-def _env_of_run(names: list[str], env_config: Any) -> dict[str, Any]:
+def _places(
+    names: list[str], env_config: Any, program: dict[str, Any], against_command: str | None
+) -> list[dict[str, Any]]:
+    """Returns where each policy plays: in the program that is named, or in the run's own env."""
+    settings, spaces = _env_of_run(names, needs_env="command" not in program)
+    if env_config is not None:
+        settings = dataclasses.replace(settings, env_config=env_config)
+    if "command" in program:
+        program = {"spaces": spaces, "program_folder": None, "serving": Settings.serving} | program
+    if program:
+        settings = with_fitting_env(dataclasses.replace(settings, **program), is_env_given=False)
+    places = [own_env_to_evaluate(settings, spaces)] * len(names)
+    if against_command is not None:
+        if settings.command is None:
+            raise ConfigurationError("--against-command needs a program to play, in --command.")
+        rule = dataclasses.replace(settings, command=against_command, program_folder=None)
+        places.append(own_env_to_evaluate(with_fitting_env(rule, is_env_given=False), spaces))
+    return places
+
+
+def _env_of_run(names: list[str], *, needs_env: bool) -> tuple[Settings, Any]:
+    """Returns the first run's settings and spaces."""
     for name in names:
         try:
             folder = RunFolder.containing(Path(name))
         except ConfigurationError:
             continue
-        if (run := folder.read()).settings.has_env:
-            changes = {} if env_config is None else {"env_config": env_config}
-            return own_env_to_evaluate(dataclasses.replace(run.settings, **changes), run.spaces)
-    raise ConfigurationError("Say where to play, with --serving module:attribute or --env ID.")
+        if (run := folder.read()).settings.has_env or not needs_env:
+            return run.settings, run.spaces
+    if needs_env:
+        raise ConfigurationError(
+            "Say where to play, with --serving module:attribute, --env ID or --command COMMAND."
+        )
+    return Settings(), None
 
 
 class _Report:
@@ -166,7 +222,7 @@ class _Report:
         if (most := max(each.episodes for each in pairs[0][1].episodes)) > 1:
             print(f"A scenario's return is the mean of the up to {most} episodes that it has open.")
         for name, result in pairs:
-            if result.logged_share:
+            if 0 < result.logged_share < 1:
                 print(
                     f"With {name}, the loop chose {result.logged_share:.1%} of the actions itself."
                 )

@@ -1,5 +1,6 @@
 """``external-env new``: a project to start from."""
 
+import dataclasses
 import enum
 import importlib.util
 import keyword
@@ -11,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from external_env.cli._languages import TOOLCHAINS, Language, client_files
 from external_env.errors import ConfigurationError
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -37,10 +39,23 @@ def new(
             "for a simulator in another process (client)."
         ),
     ] = Kind.simple,
+    language: Annotated[
+        Language,
+        typer.Option(help="The simulator's language. For any but Python, it is a program."),
+    ] = Language.python,
 ) -> None:
-    """Write a project with a simulator, its serving env, a training script and tests."""
-    package = _package_name(name.resolve().name)
-    files = _render(kind, package)
+    """Write a project with a simulator, its loop, and the steps that test and train it."""
+    if language is Language.python:
+        files = _render(kind, package := _package_name(name.resolve().name))
+        what, steps = (
+            f"serving env is in {name / package / 'serving.py'}",
+            "pytest\n  python train.py",
+        )
+    elif kind in (Kind.simple, Kind.client):
+        files = _render_program(language, _plain(name.resolve().name) or "simulator")
+        what, steps = f"loop is in {name / TOOLCHAINS[language].loop}", "sh ci.sh"
+    else:
+        raise ConfigurationError(f"--kind {kind.value} is for Python. Leave out --kind.")
     try:
         if name.exists() and (not name.is_dir() or any(name.iterdir())):
             raise ConfigurationError(f"{name} exists already. Choose another name.")
@@ -50,13 +65,17 @@ def new(
                 file.write(text)
     except OSError as error:
         raise ConfigurationError(f"Cannot write to {name}: {error.strerror}.") from error
-    print(f"Wrote {len(files)} files. The serving env is in {name / package / 'serving.py'}. Next:")
-    print(f"\n  cd {shlex.quote(str(name))}\n  pytest\n  python train.py")
+    print(f"Wrote {len(files)} files. The {what}. Next:")
+    print(f"\n  cd {shlex.quote(str(name))}\n  {steps}")
+
+
+def _plain(folder: str) -> str:
+    return "_".join(re.findall(r"[a-z0-9]+", folder.lower()))
 
 
 def _package_name(folder: str) -> str:
     """Returns the package's name. The name as it was typed never goes into a file."""
-    package = "_".join(re.findall(r"[a-z0-9]+", folder.lower()))
+    package = _plain(folder)
     if not package.isidentifier() or keyword.iskeyword(package):
         raise ConfigurationError(
             f"No Python package can be named after {folder!r}. Start with a letter from a to z, "
@@ -70,12 +89,22 @@ def _package_name(folder: str) -> str:
 
 def _render(kind: Kind, package: str) -> dict[Path, str]:
     """The common files, unless the kind has its own version of one."""
+    return _filled(["common", kind.value], package)
+
+
+def _render_program(language: Language, package: str) -> dict[Path, str]:
+    values = dataclasses.asdict(TOOLCHAINS[language])
+    return _filled(["program", language.value], package, **values) | client_files(language)
+
+
+def _filled(folders: list[str], package: str, **values: str) -> dict[Path, str]:
     files = {}
-    for root in _TEMPLATES / "common", _TEMPLATES / kind.value:
+    for root in map(_TEMPLATES.joinpath, folders):
         for template in sorted(root.rglob("*.tmpl")):
             parts = template.relative_to(root).with_suffix("").parts
             path = Path(
                 *({"package": package}.get(p, f".{p}" if p in _DOTTED else p) for p in parts)
             )
-            files[path] = Template(template.read_text(encoding="utf-8")).substitute(package=package)
+            text = template.read_text(encoding="utf-8")
+            files[path] = Template(text).substitute(values, package=package)
     return files

@@ -37,6 +37,20 @@ def train(
             options.WHAT, "Learn from this recording, as bc, marwil and cql do.", metavar="DIR"
         ),
     ] = None,
+    command: options.Command = None,
+    spaces: options.ProgramSpaces = None,
+    copies: Annotated[
+        int | None,
+        options.option(
+            options.PROGRAM,
+            "How many copies of the program run at once, on each runner.",
+            show_default="1",
+            metavar="N",
+            min=1,
+        ),
+    ] = None,
+    program_timeout: options.ProgramTimeout = None,
+    program_reward_window: options.ProgramRewardWindow = None,
     env_config: options.EnvConfig = None,
     normalize: options.Normalize = None,
     scale_rewards: options.ScaleRewards = None,
@@ -92,9 +106,10 @@ def train(
     ray_address: options.RayAddress = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Train a policy on a serving env. Ctrl-C saves the run and stops.
+    """Train a policy on a serving env or a program. Ctrl-C saves the run and stops.
 
     Exits with 0 when done, 1 if the stop return was missed, 2 on bad arguments, and 3 on an error.
     """
-    given = options.given_settings(context) | {"record": record and str(record)}
+    given = options.given_settings(context, spaces=spaces and str(spaces))
+    given |= {"record": record and str(record)}
     run_and_report(open_run(given, out, resume), as_json=as_json)

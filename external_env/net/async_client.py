@@ -44,7 +44,7 @@ class AsyncPolicyClient:
         ...     action = await client.get_action(await client.start_episode(), observation)
     """
 
-    def __init__(self, address: str, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, address: str | None = None, *args: Any, **kwargs: Any) -> None:
         self._client = PolicyClient(address, *args, **kwargs)
         self._threads: dict[int, ThreadPoolExecutor] = {}
 

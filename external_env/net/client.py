@@ -140,7 +140,8 @@ class PolicyClient:
     ``fork()``, the child's copy is a new client that has no episodes.
 
     Args:
-        address: Such as ``"http://127.0.0.1:9900"``. With several runners, the first one's.
+        address: Such as ``"http://127.0.0.1:9900"``. With several runners, the first one's. By
+            default it is ``EXTERNAL_ENV_ADDRESS``, and the token is then ``EXTERNAL_ENV_TOKEN``.
         inference_mode: ``"remote"`` asks the server for each action. ``"local"`` runs a copy of the
             policy here.
         update_interval: With local inference, the most seconds between two fetches of the weights.
@@ -169,7 +170,7 @@ class PolicyClient:
 
     def __init__(
         self,
-        address: str,
+        address: str | None = None,
         inference_mode: str = "remote",
         update_interval: float | None = 10.0,
         session: object = None,
@@ -180,6 +181,14 @@ class PolicyClient:
         timeout_s: float | None = None,
         seed: int | None = None,
     ) -> None:
+        if address is None:
+            address = os.environ.get("EXTERNAL_ENV_ADDRESS")
+            token = os.environ.get("EXTERNAL_ENV_TOKEN") if token is None else token
+            if not address:
+                raise ConfigurationError(
+                    "There is no address. Pass one, set EXTERNAL_ENV_ADDRESS, or have "
+                    "external-env start this program with --command."
+                )
         if inference_mode not in ("remote", "local"):
             raise ConfigurationError(
                 f"inference_mode is {inference_mode!r}. Choose 'remote' or 'local'."

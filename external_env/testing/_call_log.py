@@ -4,14 +4,15 @@ import copy
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from external_env._core.hooks import RemoteCaller
 from external_env._messages import brief
-from external_env.errors import EnvClosed
+from external_env.errors import ActionTimeout, EnvClosed
 
 # A loop may well tidy up its open episodes after close(), but not go on for ever.
 _CALLS_TOLERATED_AFTER_CLOSE = 10_000
@@ -117,11 +118,19 @@ class CallLog:
         self.was_closed = True
 
     def on_call(
-        self, name: str, arguments: dict[str, Any], make: Callable[..., Any], has_many_agents: bool
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        make: Callable[..., Any],
+        has_many_agents: bool,
+        caller: RemoteCaller | None = None,
     ) -> Any:
-        self._stop_if_halted()
+        if caller is None:
+            self._stop_if_halted()
         entry = Entry(name, {key: _copy(value) for key, value in arguments.items()})
         entry.has_many_agents, entry.location = has_many_agents, callers_location()
+        if caller is not None:
+            entry.location, entry.thread = caller
         # How far a loop gets between the limit and close() depends on timing.
         is_kept = self.keeps_later_calls or not self.is_full
         if is_kept and len(self.entries) < 2 * self._max_calls:
@@ -140,6 +149,15 @@ class CallLog:
             raise
         entry.result = _copy(result)
         return result
+
+    def on_late_action(self, episode_id: Hashable) -> None:
+        if self.is_full and not self.keeps_later_calls:
+            return
+        for entry in reversed(self.entries):
+            asked = entry.arguments.get("observations") or [entry.arguments.get("episode_id")]
+            if entry.name in ("get_action", "get_actions") and episode_id in asked:
+                entry.error = entry.error or ActionTimeout("The action came too late.")
+                return
 
     def halt(self) -> None:
         """Keeps a loop that ignores ``close()`` from spinning for the rest of the process."""

@@ -14,6 +14,7 @@ from external_env._spaces.sampling import MASK, require_mask
 from external_env.env import ExternalEnv, state_of
 from external_env.errors import ConfigurationError
 from external_env.policy.loading import load_policy
+from external_env.program import ProgramEnv
 from external_env.testing._check_run import CheckRun
 from external_env.testing._control import Chooser, RandomChooser, RunControl, following
 from external_env.testing._probe import Probes
@@ -40,6 +41,8 @@ _MOST_STEPS = 100_000
 # Unless it is told a number of steps, a check goes on for longer until so many episodes have ended.
 _ENOUGH_EPISODES = 12
 _LONGER = 8
+# A program is started anew for each experiment, so those get so many times as long.
+_SLOWER = 12
 
 
 def check_serving_env(
@@ -134,7 +137,8 @@ def check_data(first: CheckRun, build: Callable[[int], Any], *, is_seeded: bool)
     groups = _groups(first)
     findings: list[Result] = []
     if is_seeded and groups:
-        findings += experiments.check(Replays(build, first, first.timeout_s), groups)
+        budget_s = first.timeout_s * (_SLOWER if isinstance(first.env, ProgramEnv) else 1)
+        findings += experiments.check(Replays(build, first, budget_s), groups)
     has_effects = any(finding.rule == "actions-matter" for finding in findings)
     findings += data.check(groups, knows_calls=True, infers_effects=not has_effects)
     if state_of(first.env).collector.episodes.timeout_s is None:
@@ -271,6 +275,8 @@ def _is_fleet(run: CheckRun, max_steps: int) -> bool:
 
 def _location(env: ExternalEnv | None, factory: Any) -> str:
     """Returns where the loop, or else the factory, is defined, for findings that have no call."""
+    if isinstance(env, ProgramEnv):
+        return f"the program `{env.command}`"
     for candidate in getattr(env, "run", None), factory, getattr(factory, "__init__", None):
         code = getattr(inspect.unwrap(candidate), "__code__", None) if callable(candidate) else None
         if code is not None and code is not ExternalEnv.run.__code__:

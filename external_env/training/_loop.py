@@ -13,7 +13,13 @@ from external_env._diagnosis.measurement import pool
 from external_env._evaluation.evaluate import evaluate
 from external_env._messages import describe
 from external_env._process.signals import broken_off
-from external_env.errors import ConfigurationError, PolicyFailed, ServingFailed, ServingFinished
+from external_env.errors import (
+    ConfigurationError,
+    PolicyFailed,
+    ProgramFailed,
+    ServingFailed,
+    ServingFinished,
+)
 from external_env.net.trainer import TrainerStatus
 from external_env.rllib.algorithms.figures import learner_figures, learner_of
 from external_env.rllib.algorithms.iterations import Goal, iterations, report
@@ -237,6 +243,8 @@ def _explain(error: Exception) -> None:
         _log.error("%s The run stops, and is saved with the weights before it.", error)
     elif isinstance(error, ConfigurationError):
         _log.error("%s", error)
+    elif isinstance(error.__cause__, ProgramFailed):
+        _log.error("%s", error.__cause__)
     else:
         is_wrapped = isinstance(error, ServingFailed | PolicyFailed)
         traceback.print_exception((is_wrapped and error.__cause__) or error)

@@ -121,9 +121,9 @@ def _built(run: Run, config: Any, folder: RunFolder) -> Iterator[Any]:
             raise ConfigurationError(f"Cannot use the Ray cluster: {error}") from error
         key = config.env_config[LAUNCH] = uuid.uuid4().hex
         name = f"{folder.path}, as trained from step {run.steps} on (start {key[:8]})"
-        store.put(
-            key, msgspec.json.encode(Launch(settings.record, settings.server, run.steps, name))
-        )
+        launch = Launch(settings.record, settings.server, run.steps, name)
+        launch.copies, launch.program_output = settings.copies or 1, str(folder.path / "programs")
+        store.put(key, msgspec.json.encode(launch))
         stack.callback(store.delete_all, key)
         with _explained(settings):
             algo = config.build_algo()

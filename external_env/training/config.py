@@ -72,6 +72,7 @@ def config_for(settings: Settings, spaces: Spaces) -> Any:
         for n in ("spaces", "env_config", "recording")
         if (v := getattr(settings, n)) is not None
     }
+    named |= {} if settings.command is None else {_loading.PROGRAM: settings.program}
     return config.environment(_loading.NamedServing, env_config=named)
 
 

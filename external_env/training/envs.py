@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from external_env import _loading
@@ -12,17 +13,41 @@ from external_env._spaces import json_format
 from external_env._spaces.spaces import Spaces
 from external_env.env import require_external_env, state_of
 from external_env.errors import ConfigurationError
-from external_env.training.settings import Settings
+from external_env.training.settings import PROGRAM, Settings
 
 
 def with_fitting_env(settings: Settings, *, is_env_given: bool) -> Settings:
     """Drops the default gymnasium env, if the serving env has a simulator of its own."""
+    if settings.command is not None:
+        return _with_program(settings, is_env_given=is_env_given)
+    for name in "spaces", "copies", "program_folder", "program_timeout", "program_reward_window":
+        if getattr(settings, name) is not None:
+            flag = name.replace("_", "-").replace("program-reward", "reward")
+            raise ConfigurationError(f"--{flag} is for a program. Name one with --command.")
     if _is_adapter(settings.serving, settings.env_config, is_env_given=is_env_given):
         return settings
     return dataclasses.replace(settings, env=None)
 
 
+def _with_program(settings: Settings, *, is_env_given: bool) -> Settings:
+    if is_env_given or settings.serving not in (PROGRAM, Settings.serving):
+        raise ConfigurationError("The program is the env, so leave out --env and --serving.")
+    if settings.spaces is None:
+        raise ConfigurationError("Say what the program's spaces are, with --spaces FILE.")
+    folder = str(Path(settings.program_folder or "").absolute())
+    settings = dataclasses.replace(settings, serving=PROGRAM, env=None, program_folder=folder)
+    # This refuses what cannot work before Ray starts, and starts no program.
+    with closing(program_of(settings)(copies=settings.copies or 1)) as env:
+        return dataclasses.replace(settings, spaces=json_format.to_json(state_of(env).spaces))
+
+
+def program_of(settings: Settings) -> Callable[..., Any]:
+    return _loading.program_factory(settings.spaces, **settings.program)
+
+
 def build_env(settings: Settings) -> Any:
+    if settings.command is not None:
+        return _loading.build_env(program_of(settings), settings.seed, settings.env_config)
     return _loading.build_named(settings.serving, settings.env, settings.seed, settings.env_config)
 
 
@@ -51,6 +76,8 @@ def env_to_evaluate(
 
 def own_env_to_evaluate(settings: Settings, spaces: Mapping[str, Any] | None) -> dict[str, Any]:
     """A gymnasium env is played directly, since its adapter may choose actions of its own."""
+    if settings.command is not None:
+        return {"env": program_of(settings), "env_config": settings.env_config}
     is_direct = settings.env is not None and not (spaces or {}).get("agents")
     return env_to_evaluate(
         None if is_direct else settings.serving, settings.env, settings.env_config

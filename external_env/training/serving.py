@@ -27,6 +27,8 @@ def for_a_server(
     """Returns the settings with the spaces, if a file, an env or the settings themselves say so."""
     if given.get("serving", SERVER) != SERVER or "recording" in given:
         raise ConfigurationError("A serving env or a recording is for `external-env train`.")
+    if any(name in ("command", "copies") or name.startswith("program_") for name in given):
+        raise ConfigurationError("A server starts no program. Use `external-env train --command`.")
     if "env_config" in given and "env" not in given:
         raise ConfigurationError(
             "A server's clients build their own envs, so --env-config needs --env."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +12,12 @@ import msgspec
 from ruamel.yaml import YAML, YAMLError
 
 from external_env._messages import brief
+from external_env._spaces import json_format
 from external_env._storage.files import atomic_write, require_version
 from external_env.errors import ConfigurationError
 
 FORMAT_VERSION = 1
-SERVER = "server"
+SERVER, PROGRAM = "server", "program"
 KEEP = 3
 ALGORITHMS = ("pg", "dqn", "ppo", "sac", "appo", "impala", "bc", "marwil", "cql")
 OFFLINE_ALGORITHMS = ALGORITHMS[-3:]
@@ -48,7 +50,12 @@ class Settings:
     runners: int = 0
     aggregators: int = 0
     spaces: dict[str, Any] | None = None
-    """If set, the env is a server with these, and ``serving`` is ``SERVER``."""
+    """Those of a server or a program. ``serving`` is then ``SERVER`` or ``PROGRAM``."""
+    command: str | list[str] | None = None
+    """If set, the env is this program."""
+    program_folder: str | None = None
+    program_timeout: float | None = None
+    program_reward_window: int | None = None
     env_config: dict[str, Any] | None = None
     normalize: bool | None = None
     scale_rewards: bool | None = None
@@ -70,6 +77,8 @@ class Settings:
     against: str | None = None
     checkpoint_every: float = 60.0
     keep: int = KEEP
+    copies: int | None = None
+    """How many copies of the program each runner has. ``None`` is one."""
 
     # These hold for one start, and are not stored.
     record: str | None = None
@@ -97,7 +106,7 @@ class Settings:
             )
         if self.stop_return is not None and not math.isfinite(self.stop_return):
             raise ConfigurationError(f"--stop-return is {self.stop_return}. Pass a finite number.")
-        for name in "max_steps", "eval_every", "eval_episodes", "keep":
+        for name in "max_steps", "eval_every", "eval_episodes", "keep", "copies":
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ConfigurationError(f"{name} is {value}. Pass a whole number, 1 or more.")
 
@@ -106,8 +115,21 @@ class Settings:
         """Whether there is an env that the policy can be played in."""
         return self.env is not None or self.serving not in (SERVER, Settings.serving)
 
+    @property
+    def program(self) -> dict[str, Any]:
+        """The arguments of ``program_factory``, apart from the spaces."""
+        return {
+            "command": self.command,
+            "folder": self.program_folder,
+            "timeout_s": self.program_timeout,
+            "reward_window": self.program_reward_window,
+        }
+
     def describe(self) -> str:
         task = self.serving if self.env is None else f"{self.env} ({self.serving})"
+        if self.command is not None:
+            words = self.command if isinstance(self.command, str) else shlex.join(self.command)
+            task = f"{self.copies} copies of `{words}`" if (self.copies or 1) > 1 else f"`{words}`"
         task = f"the recording {Path(self.recording).name}" if self.recording else task
         return f"{self.algo.upper()} on {task}, {self.stack} API stack"
 
@@ -133,6 +155,8 @@ def gather(
     for layer in layers:
         merged = merge(merged, _flattened(layer))
     require_version(file, merged.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    if isinstance(merged.get("spaces"), str):
+        merged["spaces"] = json_format.to_json(json_format.read_file(Path(merged["spaces"])))
     own = {name: _typed(name, merged.pop(name)) for name in OWN_KEYS if name in merged}
     own = {name: value for name, value in own.items() if value is not None}
     for name in own.keys() & {"algo", "stack"}:

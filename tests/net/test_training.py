@@ -59,9 +59,10 @@ def python_client(*options):
     [
         ("ppo", [python_client("--mode", "remote")]),
         ("ppo", [python_client("--mode", "local")] * 2),
-        (
+        pytest.param(
             "ppo",
             [lambda address, seed: ["node", ROOT / "clients/node/cartpole.js", address, 80, seed]],
+            marks=pytest.mark.toolchain,
         ),
         ("dqn", [python_client("--mode", "local", "--random-share", 0.2)]),
     ],

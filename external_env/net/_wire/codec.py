@@ -112,6 +112,11 @@ def _decode_leaf(layout: Layout, leaf: Leaf, wire: Any) -> Any:
         return np.ndarray(leaf.shape, _on_wire(leaf), wire)
     if _has_shape(wire, leaf.shape):  # NumPy could be made to allocate gigabytes for anything else.
         return wire
+    if (place := _find_null(wire, leaf.shape)) is not None:
+        raise ValidationError(
+            f"{layout.label(leaf.path)}{place or ''} is null, which is how JSON libraries write "
+            "NaN and infinity"
+        )
     raise ValidationError(
         f"{layout.label(leaf.path)} is {_sketch(wire)}, not numbers of shape {leaf.shape}, as in "
         f"{brief(leaf.space)}"
@@ -124,6 +129,16 @@ def _has_shape(wire: Any, shape: tuple[int, ...]) -> bool:
     if type(wire) is not list or len(wire) != shape[0]:
         return False
     return all(_has_shape(item, shape[1:]) for item in wire)
+
+
+def _find_null(wire: Any, shape: tuple[int, ...]) -> list[int] | None:
+    """Returns the place of the first null that stands where a number belongs."""
+    if not shape:
+        return [] if wire is None else None
+    for i, item in enumerate(wire[: shape[0]] if type(wire) is list else ()):
+        if (place := _find_null(item, shape[1:])) is not None:
+            return [i, *place]
+    return None
 
 
 def _sketch(wire: Any) -> str:

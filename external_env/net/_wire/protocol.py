@@ -218,7 +218,10 @@ def decode(data: bytes | bytearray, kind: Any, *, binary: bool) -> Any:
     except (msgspec.MsgspecError, RecursionError, ValueError, OverflowError, TypeError) as error:
         if data.startswith(b"\x80") and not binary:
             raise errors.BadRequest(NO_PICKLE) from None
-        raise errors.BadRequest(f"The message cannot be read: {str(error)[:300]}") from None
+        problem = str(error)[:300]
+        if "got `null`" in problem:
+            problem += ". JSON libraries write NaN and infinity as null."
+        raise errors.BadRequest(f"The message cannot be read: {problem}") from None
 
 
 def frame(message: Any) -> bytes:

@@ -88,10 +88,13 @@ class PolicyServer(ExternalEnv):
             own_limits,
             features=wire.FEATURES,
         )
-        handshake = Handshake(
-            RequestHandler(state.collector, own_limits, strict=strict), welcome, token
+        state.server = self._make_endpoint(
+            welcome, token, host, port, tls or None, client_timeout_s
         )
-        state.server = Endpoint(handshake, host, port, tls or None, client_timeout_s)
+
+    def _make_endpoint(self, welcome: wire.Welcome, token: str | None, *place: Any) -> Endpoint:
+        handler = RequestHandler(state_of(self).collector, welcome.limits, strict=welcome.strict)
+        return Endpoint(Handshake(handler, welcome, token), *place)
 
     @property
     def port(self) -> int:

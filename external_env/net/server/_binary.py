@@ -22,6 +22,8 @@ class BinaryConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        if connection := self._handshake.connections.get(self._transport):
+            self._link = connection.link
 
     def data_received(self, data: bytes) -> None:
         self._received += data

@@ -103,6 +103,7 @@ def _add_policy(graph: _Graph, start: str, actor: ExportedActor, layouts: Layout
         graph.add_input(start + name, leaf.dtype, leaf.shape)
         for name, leaf in zip(leaf_names(layouts.observation), leaves, strict=True)
     ]
+    flaw = _flaw(graph, values, leaves)
     for step in actor.preprocessing:
         if isinstance(step, Convert):
             values = list(
@@ -137,6 +138,7 @@ def _add_policy(graph: _Graph, start: str, actor: ExportedActor, layouts: Layout
         zip(leaf_names(layouts.action), layouts.action.leaves, strict=True)
     ):
         best = _best(graph, graph.columns(outputs, spans[i].start, spans[i].stop), scale, i, actor)
+        best = best if flaw is None else _spoiled(graph, best, flaw, leaf)
         graph.add_output(
             start + name,
             graph.cast(graph.reshape(best, leaf.shape), leaf.dtype),
@@ -145,7 +147,33 @@ def _add_policy(graph: _Graph, start: str, actor: ExportedActor, layouts: Layout
         )
     for i, (state, initial) in enumerate(zip(states, actor.initial_state, strict=True)):
         graph.add_output(f"{start}state_out_{i}", state, np.float32, initial.shape[1:])
+    outputs = outputs if flaw is None else graph.op("Add", outputs, flaw)
     graph.add_output(start + DISTRIBUTION, outputs, np.float32, [None])
+
+
+def _flaw(graph: _Graph, values: list[str], leaves: Sequence[Leaf]) -> str | None:
+    """Returns a column that is NaN where the observation holds NaN or infinity, and otherwise 0.
+
+    Clipping, Relu and ArgMax would each turn such a row into an ordinary action.
+    """
+    zeros = [
+        graph.cast(graph.reshape(graph.op("Sub", value, value), [-1]), np.float32)
+        for value, leaf in zip(values, leaves, strict=True)
+        if leaf.is_continuous
+    ]
+    if not zeros:
+        return None
+    return graph.op("ReduceSum", graph.op("Concat", *zeros, axis=1), np.array([1], np.int64))
+
+
+def _spoiled(graph: _Graph, action: str, flaw: str, leaf: Leaf) -> str:
+    """In a row with a flaw, the action is NaN, or else the integer below its lowest value."""
+    if leaf.is_continuous:
+        return graph.op("Add", action, graph.cast(flaw, float))
+    if leaf.dtype.kind != "i" or (leaf.low == np.iinfo(leaf.dtype).min).any():
+        return action
+    below = leaf.low.ravel().astype(np.int64) - 1
+    return graph.op("Where", graph.op("IsNaN", flaw), below, graph.cast(action, np.int64))
 
 
 def _convert(

@@ -18,6 +18,7 @@ from external_env._messages import brief, describe
 from external_env._spaces.layout import ValidationError
 from external_env._spaces.spaces import Spaces
 from external_env._spaces.validation import Validator
+from external_env.program import ProgramEnv
 from external_env.testing._call_log import Entry, show
 from external_env.testing._check_run import FRAGMENT_LENGTH, CheckRun
 from external_env.testing._report import Result, failed, passed
@@ -52,11 +53,16 @@ def check(run: CheckRun) -> Iterator[Result]:
 def _loop_runs(run: CheckRun) -> Iterator[Result]:
     if run.error is not None:
         cause = run.error.__cause__ or run.error
+        is_program = isinstance(cause, errors.ProgramFailed)
         result = failed(
             "loop-runs",
-            "run() goes on, or returns",
-            describe(cause),
-            "An error in the loop or the simulator. The trace ends where it was raised.",
+            "the program acts, and goes on or exits with 0"
+            if is_program
+            else "run() goes on, or returns",
+            str(cause) if is_program else describe(cause),
+            "An error in the program, after the call in the trace."
+            if is_program
+            else "An error in the loop or the simulator. The trace ends where it was raised.",
             run.log.entries[-1:],
         )
         yield _with_traceback(result, cause)
@@ -211,7 +217,12 @@ def _is_whole(batch: list[SampledStep]) -> bool:
 def _starved(rule: str, run: CheckRun) -> Result:
     entries = [e for e in run.log.entries if not isinstance(e.error, errors.EnvClosed)]
     steps = sum(len(episode.complete_steps) for episode in run.reported)
-    if not entries:
+    if not entries and isinstance(run.env, ProgramEnv):
+        cause = (
+            "The program makes no call. It must connect to EXTERNAL_ENV_ADDRESS. If it is just "
+            "slow to start, raise timeout_s."
+        )
+    elif not entries:
         cause = "The loop makes no call. It belongs in a method named run()."
     elif not any(episode.is_trained_on for episode in run.reported):
         cause = "Every episode has training_enabled=False."
@@ -229,6 +240,8 @@ def _starved(rule: str, run: CheckRun) -> Result:
     wanted = "an episode that ends" if rule == "episodes-fill" else f"{FRAGMENT_LENGTH} steps"
     when = f"{run.timeout_s:g} s" if run.timed_out else f"{len(entries):,} calls"
     actual = f"no batch to train on after {when}, with {steps:,} steps reported"
+    if isinstance(run.env, ProgramEnv) and run.env.latest_output:
+        actual = "\n  ".join([f"{actual}. The program's output ends with:", *run.env.latest_output])
     return failed(rule, wanted, actual, cause, (entries[-1:]))
 
 

@@ -5,8 +5,12 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 from tests.helpers import LONG_WAIT_S, transitions, wait_until_queued
-from tests.net.process import ROOT, SAFE_ACTION
+from tests.net.process import ROOT
+
+pytestmark = pytest.mark.toolchain
 
 
 def node(address, program, **options):
@@ -14,7 +18,6 @@ def node(address, program, **options):
     opening = f"""
         import {{ PolicyClient }} from "{(ROOT / "clients/node/client.js").as_uri()}";
         const client = new PolicyClient("{address}", {json.dumps(options)});
-        const observation = (t) => [0, t, ...Array(62).fill(0)];
     """
     command = ["node", "--input-type=module", "-e", f"{opening}{program}; await client.close();"]
     output = subprocess.check_output(command, timeout=2 * LONG_WAIT_S)
@@ -33,31 +36,6 @@ def test_300_episodes_at_once_are_all_served(serve, in_thread):
     served._trainer.start()
     running.result(2 * LONG_WAIT_S)
     assert sorted(transitions(served.steps())) == [(n, 0, n + 1) for n in range(300)]
-
-
-def test_the_fallback_action_is_the_one_that_is_stored(server_process):
-    pid = server_process.process.pid
-    program = f"""
-        const episode = await client.startEpisode();
-        const first = await client.getAction(episode, observation(0), {{ timeoutMs: 60000 }});
-        await client.logReturns(episode, 1);
-        process.kill({pid}, "SIGSTOP");
-        const late = client.getAction(episode, observation(1), {{ timeoutMs: 100 }});
-        const error = await late.catch((e) => e);
-        process.kill({pid}, "SIGCONT");
-        await client.logAction(episode, observation(1), {SAFE_ACTION});
-        await client.endEpisode(episode, observation(2));
-        console.log(JSON.stringify([first, error.code]))"""
-    first, code = node(server_process.address, program)
-    server_process.stop()
-    assert code == "action_timeout"
-    assert server_process.steps() == [(0, 0, first, 1, 1, False), (0, 1, SAFE_ACTION, 0, 2, True)]
-
-
-def test_a_frozen_server_is_unreachable(server_process):
-    server_process.freeze()
-    program = "console.log(JSON.stringify(await client.startEpisode().catch((e) => e.code)))"
-    assert node(server_process.address, program, retryTimeoutMs=500) == "server_unreachable"
 
 
 def test_it_works_behind_a_proxy_with_a_prefix_that_sometimes_fails(serve):

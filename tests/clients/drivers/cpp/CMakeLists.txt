@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.16)
+project(driver LANGUAGES CXX)
+add_compile_options(-Wall -Wextra -Werror)
+add_subdirectory(../../../../clients/cpp client)
+add_executable(driver driver.cpp)
+target_link_libraries(driver PRIVATE external_env::client)

@@ -166,6 +166,11 @@ class NamedServing:
         return env
 
 
+def failure_key(env_config: Mapping[str, Any]) -> str:
+    """Where in Ray's store a remote runner leaves the report of a program that has failed."""
+    return f"{env_config.get(LAUNCH)}/failure"
+
+
 def _build_program(named: Mapping[str, Any], launch: Launch, seed: int, worker_index: int) -> Any:
     output = launch.program_output
     output = f"{output}/runner-{worker_index}" if output and worker_index else output

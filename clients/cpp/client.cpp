@@ -11,13 +11,7 @@
 #include "transport.hpp"
 
 namespace external_env {
-namespace {
-
-using detail::Clock;
-using Lock = std::unique_lock<std::mutex>;
-
-constexpr size_t kMostCallsInRequest = 1000, kMostBacklog = 200'000;
-constexpr Seconds kLeastClosing{1}, kLongestPause{0.25}, kNoLimit{1e8};
+namespace detail {
 
 struct Call {
   std::string name, text;
@@ -27,6 +21,17 @@ struct Call {
   bool is_awaited = false, is_done = false;
   Json outcome;
 };
+
+}  // namespace detail
+
+namespace {
+
+using detail::Call;
+using detail::Clock;
+using Lock = std::unique_lock<std::mutex>;
+
+constexpr size_t kMostCallsInRequest = 1000, kMostBacklog = 200'000;
+constexpr Seconds kLeastClosing{1}, kLongestPause{0.25}, kNoLimit{1e8};
 
 std::shared_ptr<Call> make_call(const char* name, std::vector<std::string> episodes, Json fields) {
   auto call = std::make_shared<Call>();
@@ -43,12 +48,14 @@ std::shared_ptr<Call> rider(const char* name, const std::string& episode, Json f
   return call;
 }
 
-bool is_gone(const std::string& code) { return code == "unknown_episode" || code == "episode_ended"; }
+bool is_gone(const std::string& code) {
+  return code == "unknown_episode" || code == "episode_ended";
+}
 
 [[noreturn]] void throw_error(const std::string& code, const std::string& message) {
-  static const std::set<std::string> refusals = {
-      "duplicate_episode", "episode_busy", "too_many_episodes", "step_gone", "unknown_agent",
-      "bad_request"};
+  static const std::set<std::string> refusals = {"duplicate_episode", "episode_busy",
+                                                 "too_many_episodes", "step_gone",
+                                                 "unknown_agent",     "bad_request"};
   if (is_gone(code)) throw UnknownEpisode(code, message);
   if (code.rfind("invalid_", 0) == 0 || refusals.count(code)) throw InvalidCall(code, message);
   if (code == "unauthorized") throw Unauthorized(code, message);
@@ -86,7 +93,8 @@ class PolicyClient::Outbox {
   }
 
   /// The server stores a provisional action only once it hears that the action has arrived.
-  Json ask(const char* name, std::vector<std::string> ids, Json fields, std::optional<Seconds> wait) {
+  Json ask(const char* name, std::vector<std::string> ids, Json fields,
+           std::optional<Seconds> wait) {
     if (wait && !(wait->count() > 0)) throw InvalidCall("invalid_call", "timeout is not above 0.");
     wait = wait ? wait : options_.timeout;
     if (wait) fields["provisional"] = true;
@@ -120,7 +128,8 @@ class PolicyClient::Outbox {
   void close() {
     Lock lock(mutex_);
     if (std::exchange(is_closing_, true)) return;
-    const Seconds limit = is_behind_ ? options_.timeout.value_or(options_.retry_timeout) : Seconds(0);
+    const Seconds limit =
+        is_behind_ ? options_.timeout.value_or(options_.retry_timeout) : Seconds(0);
     for (const auto& id : open_) queue_.push_back(make_call("abandon_episode", {id}, {}));
     for (bool is_moving = true; is_moving && has_work();) {
       wake_worker();
@@ -177,7 +186,7 @@ class PolicyClient::Outbox {
     if (worker_.joinable()) return;
     worker_ = std::thread([this] {
       for (Lock lock(mutex_); !transport.is_closed;) {
-        !is_sending_ && has_work() ? send_next(lock) : changed_.wait(lock);
+        !is_sending_&& has_work() ? send_next(lock) : changed_.wait(lock);
       }
     });
   }
@@ -234,17 +243,20 @@ class PolicyClient::Outbox {
     const bool is_start = call.name == "start_episode";
     if (!call.outcome.contains("error")) {
       if (is_start) open_.insert(call.episodes[0]);
-      if (call.name == "end_episode" || call.name == "abandon_episode") open_.erase(call.episodes[0]);
+      if (call.name == "end_episode" || call.name == "abandon_episode")
+        open_.erase(call.episodes[0]);
       return;
     }
     const Json& error = call.outcome["error"];
     const std::string code = error.at("code");
-    const std::string id = call.episodes.size() == 1 ? call.episodes[0] : error.value("episode_id", "");
+    const std::string id =
+        call.episodes.size() == 1 ? call.episodes[0] : error.value("episode_id", "");
     const bool is_question = call.name.rfind("get_action", 0) == 0;
     if (!call.is_awaited && !is_question && call.name != "abandon_episode") {
       // Nobody can mend this call, so the episode must not go on without it.
       if (!is_gone(code)) queue_.push_front(rider("abandon_episode", id));
-      if (open_.erase(id)) warn("Steps of the episode '" + id + "' are lost: " + error.value("message", ""));
+      if (open_.erase(id))
+        warn("Steps of the episode '" + id + "' are lost: " + error.value("message", ""));
     } else if (is_gone(code) || (is_start && code != "duplicate_episode")) {
       open_.erase(id);
     }
@@ -269,7 +281,8 @@ class PolicyClient::Outbox {
   bool is_sending_ = false, is_behind_ = false, is_closing_ = false;
 };
 
-PolicyClient::PolicyClient(Options options) : outbox_(std::make_unique<Outbox>(std::move(options))) {}
+PolicyClient::PolicyClient(Options options)
+    : outbox_(std::make_unique<Outbox>(std::move(options))) {}
 
 PolicyClient::~PolicyClient() { close(); }
 
@@ -308,7 +321,8 @@ void PolicyClient::log_action(const std::string& episode_id, const Json& observa
                 {{"observation", observation}, {"action", action}, {"action_logp", action_logp}});
 }
 
-void PolicyClient::log_returns(const std::string& episode_id, const Json& reward, const Returns& more) {
+void PolicyClient::log_returns(const std::string& episode_id, const Json& reward,
+                               const Returns& more) {
   require_finite(reward, "invalid_reward", "log_returns: the reward", episode_id);
   Json fields = {{"reward", reward}};
   if (!more.info.is_null()) fields["info"] = more.info;
@@ -320,8 +334,10 @@ void PolicyClient::log_returns(const std::string& episode_id, const Json& reward
   outbox_->tell("log_returns", episode_id, std::move(fields), is_plain);
 }
 
-void PolicyClient::end_episode(const std::string& episode_id, const Json& observation, bool truncated) {
-  outbox_->tell("end_episode", episode_id, {{"observation", observation}, {"truncated", truncated}});
+void PolicyClient::end_episode(const std::string& episode_id, const Json& observation,
+                               bool truncated) {
+  outbox_->tell("end_episode", episode_id,
+                {{"observation", observation}, {"truncated", truncated}});
 }
 
 void PolicyClient::abandon_episode(const std::string& episode_id) {

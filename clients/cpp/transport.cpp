@@ -22,7 +22,8 @@ int is_aborted(void* is_closed, curl_off_t, curl_off_t, curl_off_t, curl_off_t) 
 }
 
 /// Returns the address with this host and port, where they are given, and with a slash at its end.
-std::string rewritten(const std::string& address, const std::string& host, const std::string& port) {
+std::string rewritten(const std::string& address, const std::string& host,
+                      const std::string& port) {
   std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> url(curl_url(), curl_url_cleanup);
   auto set = [&](CURLUPart part, const std::string& text) {
     return text.empty() || curl_url_set(url.get(), part, text.c_str(), 0) == CURLUE_OK;
@@ -73,7 +74,8 @@ Transport::Transport(Options options) {
   if (!curl_) throw ConfigurationError("configuration", "libcurl cannot be initialised.");
   address_ = first_address_ = rewritten(options.address, "", "");
   const std::string bearer = "Authorization: Bearer " + options.token;
-  for (const char* line : {"Content-Type: application/json", "Expect:", "Accept:", bearer.c_str()}) {
+  for (const char* line :
+       {"Content-Type: application/json", "Expect:", "Accept:", bearer.c_str()}) {
     headers_.reset(curl_slist_append(headers_.release(), line));
   }
   const double third = options.retry_timeout.count() / 3;
@@ -99,8 +101,8 @@ std::optional<Json> Transport::attempt(const std::string& calls, std::uint64_t s
     if (!welcome || welcome->contains("error")) return welcome;
     note_welcome(*welcome);
   }
-  const std::string body =
-      R"({"client":")" + name_ + R"(","seq":)" + std::to_string(seq) + R"(,"calls":[)" + calls + "]}";
+  const std::string body = R"({"client":")" + name_ + R"(","seq":)" + std::to_string(seq) +
+                           R"(,"calls":[)" + calls + "]}";
   return send("v1/calls", &body, problem);
 }
 
@@ -137,9 +139,16 @@ std::optional<Json> Transport::send(const char* route, const std::string* body,
   }
   long status = 0;
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
+  curl_off_t length = -1;
+  curl_easy_getinfo(curl, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &length);
+  if (received_.empty() && length != 0) {  // libcurl takes half a header for a whole reply.
+    problem = address_ + ": the reply was cut off";
+    return {};
+  }
   Json reply = Json::parse(received_, nullptr, false);
   const auto error = reply.find("error");
-  const bool is_refusal = error != reply.end() && error->contains("code") && error->contains("message");
+  const bool is_refusal =
+      error != reply.end() && error->contains("code") && error->contains("message");
   if (is_refusal || (status == 200 && reply.is_object() && error == reply.end())) {
     heard_at = Clock::now();
     return reply;

@@ -34,7 +34,8 @@ class Transport {
   std::optional<Json> send(const char* route, const std::string* body, std::string& problem);
   void note_welcome(const Json& welcome);
 
-  std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers_{nullptr, curl_slist_free_all};
+  std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers_{nullptr,
+                                                                       curl_slist_free_all};
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl_{nullptr, curl_easy_cleanup};
   std::string first_address_, address_, name_ = random_id(), received_;
   bool is_greeted_ = false;

@@ -18,7 +18,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(status_fd: int, words: list[str]) -> None:
-    trainer, (alarm, alarm_end) = os.getppid(), os.pipe()
+    parent, trainer = os.getpid(), os.getppid()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # A Ray worker kills its children as it exits, so the work is left to a grandchild.
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    alarm, alarm_end = os.pipe()
     os.set_inheritable(status_fd, False)
     os.set_blocking(alarm_end, False)
     signal.set_wakeup_fd(alarm_end, warn_on_full_buffer=False)
@@ -36,13 +42,13 @@ def main(status_fd: int, words: list[str]) -> None:
         os.write(status_fd, str(error.strerror).encode())
         return
     try:
-        os.write(status_fd, str(_wait(pid, trainer, alarm)).encode())
+        os.write(status_fd, str(_wait(pid, parent, trainer, alarm)).encode())
     finally:
         _kill_children()
         os.killpg(0, signal.SIGKILL)
 
 
-def _wait(pid: int, trainer: int, alarm: int) -> int:
+def _wait(pid: int, parent: int, trainer: int, alarm: int) -> int:
     """Returns the program's exit status, which is negative if a signal has ended it."""
     kill_at = None
     while True:
@@ -54,12 +60,20 @@ def _wait(pid: int, trainer: int, alarm: int) -> int:
         ready = select.select([alarm] if kill_at else [alarm, 0], [], [], _POLL_S)[0]
         if alarm in ready:
             os.read(alarm, 4096)
-        # A fork of the trainer may hold the pipe open, so the parent is watched too.
-        if kill_at is None and (0 in ready or os.getppid() != trainer):
+        # A fork of the trainer may hold the pipe open, so the processes are watched too.
+        if kill_at is None and (0 in ready or os.getppid() != parent or not _is_alive(trainer)):
             os.killpg(0, signal.SIGTERM)
             kill_at = time.monotonic() + GRACE_S
         elif kill_at is not None and time.monotonic() > kill_at:
             os.kill(pid, signal.SIGKILL)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _adopt_orphans() -> None:

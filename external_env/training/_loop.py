@@ -27,6 +27,7 @@ from external_env.rllib.algorithms.last_good import LastGood
 from external_env.rllib.algorithms.on_policy import NeedsOwnActions
 from external_env.rllib.runners.progress import Progress
 from external_env.training._events import Events
+from external_env.training._programs import stopped_by_remote_programs
 from external_env.training._progress_line import live_progress
 from external_env.training.envs import own_env_to_evaluate
 from external_env.training.folder import RunFolder
@@ -89,7 +90,8 @@ class TrainLoop:
     def train(self, interrupted: threading.Event) -> str:
         """Returns what stopped it."""
         try:
-            stopped_by = self._train(interrupted)
+            with stopped_by_remote_programs(self._algo, self._settings, interrupted):
+                stopped_by = self._train(interrupted)
         except Exception as error:
             self.error, stopped_by = error, "error"
             _explain(error)
@@ -97,7 +99,8 @@ class TrainLoop:
         if not self._last_good.update():
             self._last_good.restore()
         self._record({})
-        return "interrupt" if interrupted.is_set() else stopped_by
+        is_programs_fault = isinstance(self.error and self.error.__cause__, ProgramFailed)
+        return "interrupt" if interrupted.is_set() and not is_programs_fault else stopped_by
 
     def save(self) -> bool:
         """Saves unless nothing has changed. A failure is logged, and returns False."""

@@ -16,11 +16,12 @@ DRIVERS = Path(__file__).with_name("drivers")
 BUILD = Path(__file__).parents[2] / "build/drivers"
 
 
-def built_driver(language):
+def built_driver(language, optimisation="-O0"):
     """Returns its command."""
     folder, source = BUILD / language, DRIVERS / language
     if language == "cpp":
-        subprocess.run(["cmake", "-S", source, "-B", folder, "-DCMAKE_CXX_FLAGS=-O1"], check=True)
+        folder = BUILD / f"cpp{optimisation}"
+        subprocess.run(["cmake", "-S", source, "-B", folder, f"-DCMAKE_CXX_FLAGS={optimisation}"], check=True)
         subprocess.run(["cmake", "--build", folder], check=True)
         return [folder / "driver"]
     if language == "csharp":
@@ -32,24 +33,17 @@ def built_driver(language):
     return [sys.executable, DRIVERS / "driver.py"]
 
 
-@pytest.fixture(scope="session")
-def driver_commands():
-    return {}
-
-
-@pytest.fixture(params=["python", "node", "cpp", "csharp"])
-def language(request):
-    return request.param
+@pytest.fixture(scope="session", params=["python", "node", "cpp", "csharp"])
+def driver_command(request):
+    return built_driver(request.param)
 
 
 @pytest.fixture
-def new_driver(language, driver_commands):
-    if language not in driver_commands:
-        driver_commands[language] = built_driver(language)
+def new_driver(driver_command):
     with ExitStack() as cleanup:
 
         def start(**variables):
-            driver = Driver(driver_commands[language], variables)
+            driver = Driver(driver_command, variables)
             cleanup.callback(driver.kill)
             return driver
 

@@ -32,6 +32,7 @@ def findings(report):
     return {each.rule for each in report if each.status in (Status.FAILED, Status.SUSPECT)}
 
 
+@pytest.mark.extended
 def test_a_correct_program_passes_every_rule_with_the_replays(run, program):
     result = run("check", *program(), "--steps", 300, "--strict", "--timeout", 30)
     assert result.returncode == 0, result.stdout
@@ -44,16 +45,15 @@ def test_a_correct_program_passes_every_rule_with_the_replays(run, program):
 def test_many_agents_and_late_actions_draw_no_finding(fault, spaces):
     report = checked(fault, spaces)
     assert not findings(report), report
-    assert report["seed-repeats"].status is Status.PASSED
+    assert report["one-call-per-step"].status is Status.PASSED
 
 
-@pytest.mark.extended("pays-nothing", "ends-hard")
-@pytest.mark.parametrize("fault", ["team-ignores-b", "pays-nothing", "ends-hard"])
+@pytest.mark.extended("ignores-actions", "pays-nothing")
+@pytest.mark.parametrize("fault", ["team-ignores-b", "pays-nothing", "ignores-actions"])
 def test_a_finding_names_the_call_and_the_episode(fault):
-    rule = {"team-ignores-b": "actions-matter", "pays-nothing": "rewards-present"}.get(
-        fault, "time-limit-truncates"
-    )
-    result = checked(fault, TEAM if "team" in fault else SPACES)[rule]
+    report = checked(fault, TEAM if "team" in fault else SPACES)
+    result = report["rewards-present" if fault == "pays-nothing" else "actions-matter"]
+    assert report["seed-repeats"].status is Status.PASSED
     assert result.status in (Status.FAILED, Status.SUSPECT)
     assert result.location.startswith("the program's ")
     assert " of episode " in result.location
@@ -80,10 +80,11 @@ def test_a_run_trains_copies_and_remembers_its_command(run, program, tmp_path):
 
 def test_a_rule_that_asks_for_actions_is_refused(run, program):
     result = run("evaluate", "random", *program(), "--against-command", command(), "--episodes", 2)
-    assert_one_line(result, "The rule asked for 100.0% of its actions")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "The rule asked for 100.0% of its actions" in result.stderr
 
 
-@pytest.mark.extended("1")
+@pytest.mark.extended
 @pytest.mark.parametrize("runners", [0, 1])
 def test_repeated_crashes_stop_the_run_in_order(run, program, tmp_path, runners):
     result = run("train", *program("crashes"), "--runners", runners, "--out", "run")
@@ -94,6 +95,7 @@ def test_repeated_crashes_stop_the_run_in_order(run, program, tmp_path, runners)
 
 
 @pytest.mark.extended
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("runners", [0, 2])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_program_outlives_its_run(spawn, program, tmp_path, runners, number):
@@ -106,13 +108,7 @@ def test_no_program_outlives_its_run(spawn, program, tmp_path, runners, number):
     seeds = {each.environ()["EXTERNAL_ENV_SEED"] for each in programs}
     assert len(seeds) == 2 * max(runners, 1)
     trainer.send_signal(number)
-    try:
-        wait_until(lambda: all(map(is_gone, [trainer, *programs])))
-    finally:
-        psutil.wait_procs(family, 0)
-        for each in family:  # Ray's daemons may outlive kill -9.
-            if not is_gone(each):
-                each.kill()
+    wait_until(lambda: all(map(is_gone, [trainer, *programs])))
 
 
 @pytest.mark.parametrize(

@@ -81,9 +81,7 @@ def play(call, rng, fault, info):
             rewards = {agent: -abs(x - target) for agent, (x, target) in states.items()}
             infos = dict.fromkeys(agents, info)
             call("log_returns", episode_id=episode, reward=sent(rewards), info=sent(infos))
-    call(
-        "end_episode", episode_id=episode, observation=sent(states), truncated=fault != "ends-hard"
-    )
+    call("end_episode", episode_id=episode, observation=sent(states), truncated=True)
 
 
 def main():

@@ -16,6 +16,7 @@ from external_env._core.records import NO_VERSION, EpisodePart, EpisodeState
 from external_env._core.sampler import Sampler
 from external_env._diagnosis.steps import StepMeter
 from external_env._inference.actor import ExportedPolicy
+from external_env._ray import store
 from external_env._spaces import json_format
 from external_env._spaces.spaces import Agent
 from external_env.env import (
@@ -25,7 +26,7 @@ from external_env.env import (
     start_loop,
     state_of,
 )
-from external_env.errors import ConfigurationError, ServingFailed
+from external_env.errors import ConfigurationError, ProgramFailed, ServingFailed
 from external_env.net.trainer import server_of
 from external_env.rllib import internals
 from external_env.rllib._compat import runner_seed
@@ -39,6 +40,9 @@ POLICY_LAG = "policy_lag"
 
 # The key under which a runner's state, and so a checkpoint, holds the env's own spaces.
 SPACES = "external_env_spaces"
+
+# How long a runner whose program has failed takes for each empty sample.
+_PAUSE_S = 0.1
 
 
 class RunnerPolicy(BasePolicy):
@@ -136,9 +140,16 @@ class Sampling:
         started = time.perf_counter()
         try:
             parts = sampler.sample(size, self._timeout_s(trainer_timeout_s))
-        except ServingFailed:
+        except ServingFailed as error:
+            if self._worker_index and self.is_in_run and isinstance(error.__cause__, ProgramFailed):
+                # RLlib would restart this runner for ever, so the run is told to stop instead.
+                store.put(_loading.failure_key(self.config.env_config), str(error.__cause__))
+                time.sleep(_PAUSE_S)
+                parts = []
             # An env that is going to be replaced first gives up the steps that it still has.
-            if not (self.config.restart_failed_sub_environments and (parts := sampler.take(size))):
+            elif not (
+                self.config.restart_failed_sub_environments and (parts := sampler.take(size))
+            ):
                 raise
         if self.state.max_policy_lag:
             self._note_lag(parts)

@@ -63,7 +63,8 @@ int main() {
   std::unique_ptr<PolicyClient> client;
   const auto with_nan = [](int, Json::parse_event_t, Json& value) {
     if (value == "NaN") value = NAN;
-    if (value.is_object() && value.contains("bytes")) value = value["bytes"].get<std::vector<std::uint8_t>>();
+    if (value.is_object() && value.contains("bytes"))
+      value = value["bytes"].get<std::vector<std::uint8_t>>();
     return true;
   };
   for (std::string text; std::getline(std::cin, text);) {

@@ -12,5 +12,5 @@ target_compile_features(external_env_client PUBLIC cxx_std_17)
 target_include_directories(external_env_client PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(external_env_client
   PUBLIC nlohmann_json::nlohmann_json
-  PRIVATE CURL::libcurl Threads::Threads)
+  PRIVATE CURL::libcurl Threads::Threads $<$<PLATFORM_ID:Windows>:ws2_32>)
 set_target_properties(external_env_client PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON)

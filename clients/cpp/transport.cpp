@@ -4,6 +4,12 @@
 #include <cstdlib>
 #include <random>
 
+#ifdef _WIN32
+#define poll WSAPoll
+#else
+#include <poll.h>
+#endif
+
 namespace external_env::detail {
 namespace {
 
@@ -75,11 +81,13 @@ Transport::Transport(Options options) {
   address_ = first_address_ = rewritten(options.address, "", "");
   const std::string bearer = "Authorization: Bearer " + options.token;
   for (const char* line :
-       {"Content-Type: application/json", "Expect:", "Accept:", bearer.c_str()}) {
+       {"Content-Type: application/json", "Expect:", "Connection: direct", bearer.c_str()}) {
     headers_.reset(curl_slist_append(headers_.release(), line));
   }
   const double third = options.retry_timeout.count() / 3;
   const long silence_ms = static_cast<long>(1000 * std::clamp(third ? third : 10.0, 0.5, 10.0));
+  silence_ = std::chrono::milliseconds(silence_ms);
+  hello_ = {{"client", name_}, {"token", options.token}, {"is_placed", true}};
   CURL* curl = curl_.get();
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers_.get());
   curl_easy_setopt(curl, CURLOPT_PROXY, "");  // A proxy for the web must not get the token.
@@ -103,7 +111,7 @@ std::optional<Json> Transport::attempt(const std::string& calls, std::uint64_t s
   }
   const std::string body = R"({"client":")" + name_ + R"(","seq":)" + std::to_string(seq) +
                            R"(,"calls":[)" + calls + "]}";
-  return send("v1/calls", &body, problem);
+  return is_direct_ ? send_direct(body, problem) : send("v1/calls", &body, problem);
 }
 
 void Transport::note_welcome(const Json& welcome) {
@@ -113,7 +121,68 @@ void Transport::note_welcome(const Json& welcome) {
   }
   const bool is_alone = welcome.contains("spaces") && !welcome["spaces"].contains("agents");
   safe_reward = is_alone ? welcome.value(Json::json_pointer("/limits/magnitude"), 0.0) : 0.0;
+  is_direct_ = welcome.value("is_direct", false);
   is_greeted_ = true;
+}
+
+std::optional<Json> Transport::send_direct(const std::string& body, std::string& problem) {
+  std::optional<Json> reply;
+  if (!direct_) {
+    direct_.reset(curl_easy_duphandle(curl_.get()));
+    curl_easy_setopt(direct_.get(), CURLOPT_URL, address_.c_str());
+    curl_easy_setopt(direct_.get(), CURLOPT_CONNECT_ONLY, 1L);
+    if (const CURLcode code = curl_easy_perform(direct_.get()); code != CURLE_OK) {
+      problem = address_ + ": " + curl_easy_strerror(code);
+      if (code == CURLE_COULDNT_CONNECT) address_ = first_address_;  // Its runner may be gone.
+      direct_.reset();
+      return {};
+    }
+    // A server that is only busy answers this, which is the sign of life.
+    reply = exchange(
+        "\xEE"
+        "EXTENV1",
+        hello_.dump());
+  }
+  if (direct_) reply = exchange("", body);
+  if (!reply) problem = address_ + ": it has hung up, or is silent";
+  return reply;
+}
+
+/// Sends a message after its length, and reads the reply. Unless that goes well, it hangs up.
+std::optional<Json> Transport::exchange(const char* prefix, const std::string& body) {
+  std::string out = prefix;
+  for (int shift = 24; shift >= 0; shift -= 8) out += static_cast<char>(body.size() >> shift);
+  out += body;
+  pollfd waiting{};
+  curl_easy_getinfo(direct_.get(), CURLINFO_ACTIVESOCKET, &waiting.fd);
+  received_.clear();
+  const auto give_up_at = Clock::now() + silence_;
+  for (size_t sent = 0, length = 0; received_.size() < 4 + length;) {
+    char buffer[16384];
+    size_t count = 0;
+    const bool is_sending = sent < out.size();
+    const CURLcode code = is_sending
+                              ? curl_easy_send(direct_.get(), &out[sent], out.size() - sent, &count)
+                              : curl_easy_recv(direct_.get(), buffer, sizeof buffer, &count);
+    if (code == CURLE_AGAIN && !is_closed && Clock::now() < give_up_at) {
+      waiting.events = is_sending ? POLLOUT : POLLIN;
+      poll(&waiting, 1, 100);
+    } else if (code != CURLE_OK || !count) {
+      direct_.reset();
+      return {};
+    } else if (is_sending) {
+      sent += count;
+    } else if (received_.append(buffer, count).size() >= 4 && !length) {
+      for (int i = 0; i < 4; ++i) length = length << 8 | static_cast<unsigned char>(received_[i]);
+      if (received_.rfind("HTTP", 0) == 0) break;
+    }
+  }
+  Json reply = Json::parse(received_.begin() + 4, received_.end(), nullptr, false);
+  is_direct_ = reply.is_object();  // If not, there is a proxy after all.
+  if (!is_direct_ || reply.contains("error")) direct_.reset();
+  if (!is_direct_) return {};
+  heard_at = Clock::now();
+  return reply;
 }
 
 std::optional<Json> Transport::send(const char* route, const std::string* body,

@@ -32,13 +32,19 @@ class Transport {
 
  private:
   std::optional<Json> send(const char* route, const std::string* body, std::string& problem);
+  std::optional<Json> send_direct(const std::string& body, std::string& problem);
+  std::optional<Json> exchange(const char* prefix, const std::string& body);
   void note_welcome(const Json& welcome);
 
   std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers_{nullptr,
                                                                        curl_slist_free_all};
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl_{nullptr, curl_easy_cleanup};
+  /// The protocol's binary connection, with JSON in it. It is faster than HTTP.
+  decltype(curl_) direct_{nullptr, curl_easy_cleanup};
   std::string first_address_, address_, name_ = random_id(), received_;
-  bool is_greeted_ = false;
+  Json hello_;
+  std::chrono::milliseconds silence_;
+  bool is_greeted_ = false, is_direct_ = false;
 };
 
 }  // namespace external_env::detail

@@ -79,7 +79,7 @@ internal sealed class Outbox(PolicyClientOptions options)
             (isClosing, rest) = (true, sending ??= Task.Run(SendAllAsync));
         }
         for (var before = -1L; before != (before = Interlocked.Read(ref numReplies));)
-            await WaitAsync(rest, limit > LeastClosing ? limit : LeastClosing).ConfigureAwait(false);
+            await WaitAsync(rest, limit > LeastClosing ? limit : LeastClosing);
         if (isBehind) Warn("The client was closed before the server had all its steps.");
         Transport.Dispose();
         await rest.ConfigureAwait(false);

@@ -21,7 +21,9 @@ def built_driver(language, optimisation="-O0"):
     folder, source = BUILD / language, DRIVERS / language
     if language == "cpp":
         folder = BUILD / f"cpp{optimisation}"
-        subprocess.run(["cmake", "-S", source, "-B", folder, f"-DCMAKE_CXX_FLAGS={optimisation}"], check=True)
+        subprocess.run(
+            ["cmake", "-S", source, "-B", folder, f"-DCMAKE_CXX_FLAGS={optimisation}"], check=True
+        )
         subprocess.run(["cmake", "--build", folder], check=True)
         return [folder / "driver"]
     if language == "csharp":
@@ -47,4 +49,5 @@ def new_driver(driver_command):
             cleanup.callback(driver.kill)
             return driver
 
+        start.is_python = driver_command[0] == sys.executable
         yield start

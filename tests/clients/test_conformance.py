@@ -5,7 +5,9 @@ import random
 import ssl
 import subprocess
 import threading
+import urllib.request
 from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -181,6 +183,37 @@ def cut_connections_lose_nothing_and_repeat_nothing(stage):
     for episode, options in zip(range(12), itertools.cycle([{}, {"timeout_s": LONG_WAIT_S}])):
         client.play(episode, 6, **options)
     assert proxy.num_cuts > 10
+
+
+@scenario
+def a_gateway_with_a_prefix_may_fail_now_and_then(stage):
+    address, requests = stage.serve().server.address, itertools.count()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    class Gateway(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            with opener.open(address + self.path.removeprefix("/policy"), body) as response:
+                reply = response.read()
+            turn = next(requests) % 5
+            if turn == 1:
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{")
+            elif turn == 3:
+                self.send_error(502)
+            else:
+                self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + reply)
+
+    gateway = stage.cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Gateway))
+    threading.Thread(target=gateway.serve_forever, daemon=True).start()
+    stage.cleanup.callback(gateway.shutdown)
+    through = {"address": f"http://127.0.0.1:{gateway.server_port}/policy"}
+    if stage.new_driver.is_python:  # It has only the binary connection.
+        with refused("ConfigurationError", "no path"):
+            stage.client(**through)
+        through = {}
+    client = stage.client(**through)
+    client.play(1, 6)
+    client.play(2, 6, timeout_s=LONG_WAIT_S)
 
 
 @scenario

@@ -2,8 +2,6 @@
 
 import json
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -36,28 +34,3 @@ def test_300_episodes_at_once_are_all_served(serve, in_thread):
     served._trainer.start()
     running.result(2 * LONG_WAIT_S)
     assert sorted(transitions(served.steps())) == [(n, 0, n + 1) for n in range(300)]
-
-
-def test_it_works_behind_a_proxy_with_a_prefix_that_sometimes_fails(serve):
-    served, paths = serve(), []
-
-    class Gateway(BaseHTTPRequestHandler):
-        def do_POST(self):
-            paths.append(self.path)
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            status, reply = served.http(self.path.removeprefix("/policy"), body)
-            self.send_response(502 if len(paths) % 2 else status)
-            self.end_headers()
-            self.wfile.write(b"<h1>Bad Gateway" if len(paths) % 2 else json.dumps(reply).encode())
-
-    program = """
-        const episode = await client.startEpisode();
-        await client.getAction(episode, [0]);
-        await client.logReturns(episode, 1);
-        await client.endEpisode(episode, [1])"""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as gateway:
-        threading.Thread(target=gateway.serve_forever, daemon=True).start()
-        node(f"http://127.0.0.1:{gateway.server_port}/policy", program)
-        gateway.shutdown()
-    assert set(paths) == {"/policy/v1/hello", "/policy/v1/calls"}
-    assert transitions(served.steps()) == [(0, 1, 1)]

@@ -202,6 +202,8 @@ class Welcome(Struct):
     use_instead: tuple[str, int] | None = None
     """Another runner's host and port. An empty host stands for this one."""
     features: list[str] = []
+    is_direct: bool = False
+    """The hello's ``Connection: direct`` has arrived, so no HTTP proxy is in the way."""
 
 
 _ERRORS = {
@@ -224,8 +226,8 @@ def decode(data: bytes | bytearray, kind: Any, *, binary: bool) -> Any:
         raise errors.BadRequest(f"The message cannot be read: {problem}") from None
 
 
-def frame(message: Any) -> bytes:
-    body = msgspec.msgpack.encode(message)
+def frame(message: Any, *, binary: bool = True) -> bytes:
+    body = (msgspec.msgpack if binary else msgspec.json).encode(message)
     return LENGTH.pack(len(body)) + body
 
 

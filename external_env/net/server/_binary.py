@@ -1,4 +1,7 @@
-"""One binary connection: a hello, and then requests, one at a time."""
+"""One binary connection: a hello, and then requests, one at a time.
+
+The messages are MessagePack, unless the hello is JSON.
+"""
 
 import asyncio
 from typing import cast
@@ -93,8 +96,10 @@ class BinaryConnection(asyncio.Protocol):
     def _answer(self, message: bytearray) -> Task[wire.Reply]:
         try:
             if self._client is None:
-                return (yield from self._greet(wire.decode(message, wire.Hello, binary=True)))
-            request = wire.decode(message, wire.Request, binary=True)
+                self._link.is_binary = not message.startswith(b"{")
+                hello = wire.decode(message, wire.Hello, binary=self._link.is_binary)
+                return (yield from self._greet(hello))
+            request = wire.decode(message, wire.Request, binary=self._link.is_binary)
         except ExternalEnvError as error:
             return wire.Reply(error=self._handler.count_failure(error))
         request.client = request.client or self._client
@@ -110,7 +115,7 @@ class BinaryConnection(asyncio.Protocol):
         self._is_busy = False
         if self._is_lost:
             return
-        self._transport.write(wire.frame(reply))
+        self._transport.write(wire.frame(reply, binary=self._link.is_binary))
         if reply.error is not None:
             self._transport.close()
         elif self._received or self._has_eof:

@@ -41,15 +41,10 @@ class Link:
 
     is_binary: bool = False
     has_hung_up: bool = False
-    """Only for HTTP. A binary client may shut its side of the connection and still read."""
+    """Only for JSON. A binary client may shut its side of the connection and still read."""
     on_hang_up: Callable[[], object] | None = None
     guest: object = None
     """The program that it belongs to, if the server has started that."""
-
-    @property
-    def takes_bytes(self) -> bool:
-        """Whether an array goes to the client as its raw bytes, instead of as nested lists."""
-        return self.is_binary
 
     def hang_up(self) -> None:
         self.has_hung_up = not self.is_binary

@@ -237,7 +237,7 @@ class RequestHandler:
         """Returns the encoded actions of each episode."""
         if link.has_hung_up:
             raise _HungUp
-        call.is_provisional, binary, started = is_provisional, link.takes_bytes, time.perf_counter()
+        call.is_provisional, binary, started = is_provisional, link.is_binary, time.perf_counter()
         wait = self._wait_for_actions(call, link)
         yield from self._keeping_warnings(wait) if self._warnings else wait
         if link.has_hung_up and isinstance(call.error, errors.ActionTimeout):

@@ -98,7 +98,9 @@ def application(handshake: Handshake) -> web.Application:
         return _failure(failure) if failure else _json(reply.outcomes[0])
 
     async def hello(request: web.Request) -> web.Response:
-        return _json(await _tasks.result_of(handshake.welcome(is_placed=request.method != "POST")))
+        welcome = await _tasks.result_of(handshake.welcome(is_placed=request.method != "POST"))
+        is_direct = request.headers.get("Connection") == "direct"
+        return _json(msgspec.structs.replace(welcome, is_direct=is_direct))
 
     async def health(request: web.Request) -> web.Response:
         if requests.collector.is_closed:

@@ -137,7 +137,7 @@ class WatchedHandler(GuestHandler):
         is_many, encoded = self._spaces.is_multi_agent, {}
         for agent, own in action.items() if is_many else self._codec.by_agent(action).items():
             layout = self._spaces.layouts[agent].action
-            encoded[agent] = codec.encode(layout, layout.batch(own), binary=link.takes_bytes)
+            encoded[agent] = codec.encode(layout, layout.batch(own), binary=link.is_binary)
         return self._codec.name_agents(encoded)
 
 

@@ -13,7 +13,7 @@ while (Console.ReadLine() is { } text)
     }
     catch (PolicyException error)
     {
-        answer = new { kind = error.GetType().Name.Replace("Exception", ""), code = error.Code, message = error.Message };
+        answer = new { kind = error.GetType().Name.Replace("ConfigurationException", "ConfigurationError").Replace("Exception", ""), code = error.Code, message = error.Message };
     }
     Console.WriteLine(JsonSerializer.Serialize(answer));
 }

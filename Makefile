@@ -4,8 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := -n 2 --dist worksteal
+# .ci/toolchains puts .NET here, if the machine has none.
+TOOLCHAINS := PATH="$(CURDIR)/build/dotnet/lib/dotnet:$$PATH" DOTNET_CLI_TELEMETRY_OPTOUT=1 DOTNET_NOLOGO=1
 
-.PHONY: train test test-all test-quick test-thorough fuzz faults known-answers learning diagnosis kit-power calibration coverage mutants docs wheels lint gate gate-power install
+.PHONY: train test test-all test-quick test-clients test-projects test-thorough fuzz faults known-answers learning diagnosis kit-power kit-programs client-speed calibration coverage mutants docs wheels lint gate gate-power install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -18,6 +20,12 @@ test-all: $(READY)
 
 test-quick: $(READY)
 	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
+
+test-clients: $(READY)
+	$(TOOLCHAINS) $(BIN)/pytest --toolchains -m toolchain --no-extended tests/clients $(ARGS)
+
+test-projects: $(READY)
+	$(TOOLCHAINS) $(BIN)/pytest --toolchains -m toolchain tests/clients/test_projects.py tests/net $(ARGS)
 
 test-thorough: $(READY)
 	$(BIN)/pytest $(PARALLEL) --hypothesis-profile thorough --timeout 3600 \
@@ -42,6 +50,12 @@ diagnosis: $(READY)
 
 kit-power: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.testing.power $(ARGS)
+
+kit-programs: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.program.corpus $(ARGS)
+
+client-speed: $(READY)
+	$(TOOLCHAINS) $(BIN)/python -m tests.clients.speed $(ARGS)
 
 calibration: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.offline.calibration $(ARGS)

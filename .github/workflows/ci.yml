@@ -22,4 +22,6 @@ jobs:
       - run: make lint
       - run: make coverage docs wheels
       - run: make test-all
+      - run: .ci/toolchains
+      - run: make test-clients
       - run: make gate

@@ -10,7 +10,8 @@ from external_env import ProgramEnv
 from external_env.testing import Status, check_serving_env
 from tests.helpers import assert_one_line, wait_until
 from tests.program.test_program_env import is_gone
-from tests.program.walker import SPACES, TEAM, command
+from tests.program.walker import SPACES, TEAM
+from tests.program.walker import command as walker
 
 pytestmark = pytest.mark.slow
 
@@ -18,12 +19,12 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def program(tmp_path):
     (tmp_path / "spaces.json").write_text(json.dumps(SPACES))
-    return lambda fault="": ("--command", command(fault), "--spaces", "spaces.json")
+    return lambda fault="": ("--command", walker(fault), "--spaces", "spaces.json")
 
 
 def checked(fault, spaces=SPACES):
     def make(seed):
-        return ProgramEnv(command(fault), spaces, seed=seed)
+        return ProgramEnv(walker(fault), spaces, seed=seed)
 
     return check_serving_env(make, steps=300, stacks=["new"], timeout_s=30)
 
@@ -65,21 +66,21 @@ def test_a_refused_call_and_the_crash_that_follows_are_findings():
     assert "exited with status 1" in report["loop-runs"].actual
 
 
-def test_a_run_trains_copies_and_remembers_its_command(run, program, tmp_path):
-    result = run("train", *program(), "--copies", 2, "--max-steps", 4000, "--out", "run")
+def test_a_run_trains_copies_and_remembers_its_command(command, private_ray, program, tmp_path):
+    result = command("train", *program(), "--copies", 2, "--max-steps", 4000, "--out", "run")
     assert result.returncode == 0, result.stderr
     logs = [each.read_text() for each in sorted((tmp_path / "run/programs").iterdir())]
     assert [each.count("with the seed 0.") for each in logs] == [1, 0]
     (tmp_path / "spaces.json").unlink()
-    against = "--against-command", command("idles"), "--require-better"
-    result = run("evaluate", "run", *against, "--episodes", 12, "--json")
+    against = "--against-command", walker("idles"), "--require-better"
+    result = command("evaluate", "run", *against, "--episodes", 12, "--json")
     report = json.loads(result.stdout)
     assert (result.returncode, report["verdict"]) == (0, "better")
     assert (report["logged_share"], report["against"]["logged_share"]) == (0, 1)
 
 
-def test_a_rule_that_asks_for_actions_is_refused(run, program):
-    result = run("evaluate", "random", *program(), "--against-command", command(), "--episodes", 2)
+def test_a_rule_that_asks_for_actions_is_refused(command, program):
+    result = command("evaluate", "random", *program(), "--against-command", walker(), "--episodes", 2)
     assert (result.returncode, result.stdout) == (2, "")
     assert "The rule asked for 100.0% of its actions" in result.stderr
 
@@ -121,5 +122,5 @@ def test_no_program_outlives_its_run(spawn, program, tmp_path, runners, number):
         ("evaluate random --env CartPole-v1 --against-command true", "leave out --env"),
     ],
 )
-def test_options_that_cannot_work_are_refused(run, program, arguments, message):
-    assert_one_line(run(*arguments.split()), message)
+def test_options_that_cannot_work_are_refused(command, program, arguments, message):
+    assert_one_line(command(*arguments.split()), message)

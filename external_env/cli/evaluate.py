@@ -111,7 +111,7 @@ def evaluate(
             places = [env_to_evaluate(serving, env, config)] * len(names)
         if workers or any(Path(name).is_dir() for name in names):
             quiet_libraries()
-        policies = [read_policy(name, mask=mask) for name in names]
+        policies: list[Any] = [read_policy(name, mask=mask) for name in names]
         if against_command is not None:
             names, policies = [*names, against_command], [*policies, None]
         if workers:

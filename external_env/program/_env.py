@@ -79,8 +79,9 @@ class ProgramEnv(HostServer):
             float(timeout_s),
             None if output_to is None else Path(output_to).absolute(),
         )
-        defaults = {"max_policy_lag": 0, "client_timeout_s": max(TIMEOUT_S, 2 * timeout_s)}
-        super().__init__(*_read(spaces).as_declared(), port=0, **defaults | options)
+        options.setdefault("max_policy_lag", 0)
+        options.setdefault("client_timeout_s", max(TIMEOUT_S, 2 * timeout_s))
+        super().__init__(*_read(spaces).as_declared(), port=0, **options)
         state_of(self).collector.recording.is_optional = False
         self._command, self._copies = str(plan.command), Copies(plan, self)
 

@@ -6,11 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from external_env._messages import brief
 from external_env.errors import ConfigurationError
@@ -49,6 +51,7 @@ class ProgramCommand:
 
 
 def _words(command: object) -> tuple[str, ...]:
+    words: list[Any]
     if isinstance(command, str):
         try:
             words = shlex.split(command)
@@ -86,6 +89,7 @@ class ProgramProcess:
         self, command: ProgramCommand, variables: Mapping[str, str], output: ProgramOutput
     ) -> None:
         self.output, self.started_at = output, time.monotonic()
+        self._asking = threading.Lock()
         self.status_fd, status_end = os.pipe()
         try:
             self._keeper = subprocess.Popen(
@@ -118,9 +122,8 @@ class ProgramProcess:
     def ask_to_stop(self) -> None:
         """The program gets SIGTERM, and two seconds later SIGKILL."""
         assert self._keeper.stdin is not None
-        with suppress(OSError, ValueError):  # A fork of this process may hold the pipe open too.
-            self._keeper.stdin.write(b"\n")
-        self._keeper.stdin.close()
+        with self._asking, suppress(OSError, ValueError), self._keeper.stdin as pipe:
+            pipe.write(b"\n")  # Closing is not enough, if a fork of this process has the pipe too.
 
     def finish(self) -> int | str:
         """Waits for the end. Returns the exit status, or why the program could not start."""

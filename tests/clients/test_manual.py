@@ -72,4 +72,6 @@ def test_a_new_project_has_its_client_and_its_ci_job(command, tmp_path, language
 
 
 def test_a_kind_of_python_project_is_refused_in_another_language(command):
-    assert_one_line(command("new", "house", "--language", "cpp", "--kind", "multi"), "is for Python")
+    assert_one_line(
+        command("new", "house", "--language", "cpp", "--kind", "multi"), "is for Python"
+    )

@@ -2,11 +2,14 @@
 
 import json
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
 
 from external_env import ProgramEnv
+from external_env._recording.reader import RecordingFiles
+from external_env.gate.checks import workload
 from external_env.testing import Status, check_serving_env
 from tests.helpers import assert_one_line, wait_until
 from tests.program.test_program_env import is_gone
@@ -67,11 +70,14 @@ def test_a_refused_call_and_the_crash_that_follows_are_findings():
 
 
 def test_a_run_trains_copies_and_remembers_its_command(command, private_ray, program, tmp_path):
-    result = command("train", *program(), "--copies", 2, "--max-steps", 4000, "--out", "run")
+    result = command("train", *program(), "--copies", 2, "--max-steps", 3000, "--out", "run")
     assert result.returncode == 0, result.stderr
     logs = [each.read_text() for each in sorted((tmp_path / "run/programs").iterdir())]
     assert [each.count("with the seed 0.") for each in logs] == [1, 0]
     (tmp_path / "spaces.json").unlink()
+    result = command("train", "--resume", "run", "--copies", 3, "--max-steps", 3500)
+    assert "Resuming PPO on 3 copies of" in result.stderr
+    assert (tmp_path / "run/programs/copy-2.log").is_file()
     against = "--against-command", walker("idles"), "--require-better"
     result = command("evaluate", "run", *against, "--episodes", 12, "--json")
     report = json.loads(result.stdout)
@@ -80,7 +86,9 @@ def test_a_run_trains_copies_and_remembers_its_command(command, private_ray, pro
 
 
 def test_a_rule_that_asks_for_actions_is_refused(command, program):
-    result = command("evaluate", "random", *program(), "--against-command", walker(), "--episodes", 2)
+    result = command(
+        "evaluate", "random", *program(), "--against-command", walker(), "--episodes", 2
+    )
     assert (result.returncode, result.stdout) == (2, "")
     assert "The rule asked for 100.0% of its actions" in result.stderr
 
@@ -110,6 +118,32 @@ def test_no_program_outlives_its_run(spawn, program, tmp_path, runners, number):
     assert len(seeds) == 2 * max(runners, 1)
     trainer.send_signal(number)
     wait_until(lambda: all(map(is_gone, [trainer, *programs])))
+
+
+def test_the_gate_records_a_program_as_its_workload(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("experiment.yaml").write_text(json.dumps({"command": walker(), "spaces": "spaces.json"}))
+    workload.sample("experiment.yaml", "steps", str(tmp_path))
+    assert RecordingFiles.open("steps").count_steps()[0] >= 256
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(300)
+def test_the_suite_and_the_learning_test_take_a_program(pytester):
+    pytester.makepyfile(f"""
+        import functools
+        from external_env import ProgramEnv
+        from external_env.testing import ServingEnvSuite, assert_learns
+
+        program = functools.partial(ProgramEnv, {walker()!r}, {SPACES})
+
+        class TestWalker(ServingEnvSuite):
+            make, options = program, dict(steps=300, stacks=["old"], strict=True)
+
+        def test_it_learns():
+            assert_learns(program, stop_return=-15, max_steps=10_000)
+    """)
+    pytester.runpytest_subprocess().assert_outcomes(passed=29, skipped=3)
 
 
 @pytest.mark.parametrize(

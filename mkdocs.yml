@@ -17,6 +17,7 @@ nav:
   - tutorial.md
   - How to:
       - own-serving-env.md
+      - programs.md
       - testing.md
       - training.md
       - diagnosis.md
@@ -31,6 +32,7 @@ nav:
       - calls.md
       - command-line.md
       - rllib.md
+      - clients.md
       - protocol.md
       - learning.md
       - speed.md

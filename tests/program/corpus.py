@@ -52,4 +52,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--loop"]:
         run_as_program(sys.argv[2])
     else:
-        sys.exit(not main(int(sys.argv[1]) if sys.argv[1:] else 12))
+        sys.exit(not main(int(sys.argv[1]) if sys.argv[1:] else 8))

@@ -147,12 +147,13 @@ def _critic_explains_nothing(run: _Evidence) -> str | None:
     has_states = run.whole.observation_spread and (run.whole.episode_length or 2) > 1
     if not (run.is_due and has_states and len(explained) >= FEWEST_STRETCHES):
         return None
-    if np.sort(explained)[-2] > 0.05 or _rewards_constant(run):
+    # A critic's own values are part of its targets, so even an untrained one explains a little.
+    if np.median(explained) > 0.05 or np.sort(explained)[-2] > 0.3 or _rewards_constant(run):
         return None
     return (
-        f"The critic explains {max(0, explained[-1]):.0%} of the variance of the returns, so every "
-        "update is mostly noise. Leave scale_rewards, vf_loss_coeff and vf_clip_param at their "
-        "defaults. If they are, the observation may lack what the rewards depend on."
+        f"The critic explains {max(0, np.median(explained)):.0%} of the variance of the returns, so "
+        "every update is mostly noise. Leave scale_rewards, vf_loss_coeff and vf_clip_param at "
+        "their defaults. If they are, the observation may lack what the rewards depend on."
     )
 
 

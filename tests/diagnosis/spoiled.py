@@ -48,11 +48,8 @@ SPOILS = {
     "the policy is too sure of itself": Spoil(
         "entropy-gone", ("Inventory", "Acrobot"), {"lr": 0.02, "clip_param": 10.0}
     ),
-    "the cost has the wrong sign": Spoil(
-        "actions-at-bound", ("Heating",), loop={"reward_factor": -1}, steps=30_000
-    ),
-    "the actuator is far too weak": Spoil(
-        "actions-at-bound", ("Dosing",), loop={"strength": 0.05}, steps=30_000
+    "only the cost of the action is logged": Spoil(
+        "actions-at-bound", ("Heating", "Dosing"), loop={"pays_cost_only": True}
     ),
     "lr is 0.03": Spoil("updates-too-large", ("Battery", "Heating"), {"lr": 0.03}, steps=8000),
     "large observations are not normalised": Spoil(
@@ -75,11 +72,17 @@ SPOILS = {
 
 class Spoiled(gym.Wrapper):
     def __init__(
-        self, env, ignored_after=None, pays_at_end=False, logged_share=0, step_s=0, strength=1
+        self,
+        env,
+        ignored_after=None,
+        pays_at_end=False,
+        logged_share=0,
+        step_s=0,
+        pays_cost_only=False,
     ):
         super().__init__(env)
         self.ignored_after, self.pays_at_end, self.step_s = ignored_after, pays_at_end, step_s
-        self.steps, self.owed, self.strength = 0, 0.0, strength
+        self.steps, self.owed, self.pays_cost_only = 0, 0.0, pays_cost_only
         if logged_share:
             env.unwrapped.rule = lambda: (
                 self.action_space.sample() if self.np_random.random() < logged_share else None
@@ -91,7 +94,9 @@ class Spoiled(gym.Wrapper):
             time.sleep(self.step_s)
         if self.ignored_after is not None and self.steps > self.ignored_after:
             action = self.action_space.sample()
-        observation, reward, *endings, info = self.env.step(action * self.strength)
+        observation, reward, *endings, info = self.env.step(action)
+        if self.pays_cost_only:
+            reward = -float(action[0])
         if self.pays_at_end:
             self.owed += reward
             reward, self.owed = (self.owed, 0.0) if np.any(endings) else (0.0, self.owed)

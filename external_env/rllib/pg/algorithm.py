@@ -9,7 +9,7 @@ from external_env.errors import ConfigurationError
 from external_env.rllib.algorithms.configs import ActorCriticConfig
 from external_env.rllib.algorithms.on_policy import NeedsOwnActions, train_policies
 from external_env.rllib.algorithms.training_step import sample_episodes, sync_weights, update
-from external_env.rllib.pg.learner import PGCatalog, PGTorchLearner, PGTorchRLModule
+from external_env.rllib.pg.learner import CRITIC_WEIGHT, PGCatalog, PGTorchLearner, PGTorchRLModule
 
 
 class PGConfig(ActorCriticConfig):
@@ -24,7 +24,7 @@ class PGConfig(ActorCriticConfig):
         self.exploration_config = {"type": "StochasticSampling"}
         super().__init__(algo_class or PG)
         self.standardize_returns = True
-        self.vf_loss_coeff = 0.5
+        self.vf_loss_coeff = CRITIC_WEIGHT
         self.model["vf_share_layers"] = False
         self.lr = 1e-3
         self.train_batch_size = 400

@@ -14,6 +14,8 @@ from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
 from external_env.rllib.learners import ActorCriticLearner, ForEachTrainedModule
 from external_env.rllib.modules import Batch, ScaledRLModule
 
+CRITIC_WEIGHT = 0.5
+
 
 class PGCatalog(PPOCatalog):
     """PPO's two heads, on a plain encoder."""

@@ -9,7 +9,8 @@ from ray.rllib.policy.torch_policy_v2 import TorchPolicyV2
 from ray.rllib.utils.torch_utils import apply_grad_clipping
 
 from external_env.rllib._old_stack.policies import ActorCriticPolicy
-from external_env.rllib.pg.algorithm import PGConfig
+from external_env.rllib.algorithms.configs import ActorCriticConfig
+from external_env.rllib.pg.learner import CRITIC_WEIGHT
 
 
 class _WithCritic(ValueNetworkMixin, TorchPolicyV2):
@@ -27,7 +28,8 @@ class _WithCritic(ValueNetworkMixin, TorchPolicyV2):
 class PGTorchPolicy(ActorCriticPolicy, _WithCritic):
     def __init__(self, observation_space: Any, action_space: Any, config: dict[str, Any]) -> None:
         # A checkpoint of run format 1 or 2 has no settings for the critic.
-        super().__init__(observation_space, action_space, PGConfig().to_dict() | config)
+        defaults = ActorCriticConfig().to_dict() | {"vf_loss_coeff": CRITIC_WEIGHT}
+        super().__init__(observation_space, action_space, defaults | config)
 
     def extra_grad_process(self, optimizer: Any, loss: torch.Tensor) -> dict[str, Any]:
         return apply_grad_clipping(self, optimizer, loss)

@@ -151,8 +151,8 @@ def _critic_explains_nothing(run: _Evidence) -> str | None:
     if np.median(explained) > 0.05 or np.sort(explained)[-2] > 0.3 or _rewards_constant(run):
         return None
     return (
-        f"The critic explains {max(0, np.median(explained)):.0%} of the variance of the returns, so "
-        "every update is mostly noise. Leave scale_rewards, vf_loss_coeff and vf_clip_param at "
+        f"The critic explains {max(0, np.median(explained)):.0%} of the variance of the returns, "
+        "so every update is mostly noise. Leave scale_rewards, vf_loss_coeff and vf_clip_param at "
         "their defaults. If they are, the observation may lack what the rewards depend on."
     )
 

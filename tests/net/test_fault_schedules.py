@@ -254,6 +254,7 @@ def check(trial):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.extended("1", "2", "3")
 def test_every_acknowledged_step_arrives_once_or_is_counted_as_lost(
     exported_policy, in_thread, learning_seed, part
 ):

@@ -36,7 +36,12 @@ def test_every_rule_has_a_mistake():
     assert {r for rules in MISTAKES.values() for r in rules.split()} == {*DATA_RULES, *REPLAY_RULES}
 
 
+# `make test` tries the first mistake for each rule.
+_FIRST = {rules.split()[0]: mistake for mistake, rules in reversed(MISTAKES.items())}.values()
+
+
 @pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.extended(*(each for each in MISTAKES if each not in _FIRST))
 def test_a_mistake_is_found(mistake):
     assert is_found(wrong_loops()[_PAIRS[mistake], mistake], mistake, 0)
 

@@ -77,7 +77,8 @@ class _Evidence:
         start = next(each for each in self.stretches if each.episodes or not self.has_episodes)
         firsts = [self.scores[0], *[start] * (start.episodes > 2)]
         laters = [pool(self.scores[i:]) for i in range(1, len(self.scores))]
-        return not any(_exceeds(*pair) for pair in itertools.product(laters, firsts))
+        halves = pool(self.scores[-2:]), pool(self.scores[: len(self.scores) // 2])
+        return not any(_exceeds(*pair) for pair in [*itertools.product(laters, firsts), halves])
 
     @functools.cached_property
     def is_frozen(self) -> bool:
@@ -90,8 +91,11 @@ class _Evidence:
 
 
 def _exceeds(one: Measurement, other: Measurement) -> bool:
-    margin = _SIGNIFICANT * math.hypot(one.return_error, other.return_error)
-    return _mean(one) - _mean(other) > margin + 1e-9 * abs(_mean(other))
+    return _mean(one) - _mean(other) > _margin(one, other) + 1e-9 * abs(_mean(other))
+
+
+def _margin(one: Measurement, other: Measurement) -> float:
+    return _SIGNIFICANT * math.hypot(one.return_error, other.return_error)
 
 
 def _mean(stretch: Measurement) -> float:
@@ -106,7 +110,7 @@ def _return_collapsed(run: _Evidence) -> str | None:
     has_been_good = run.learner.is_warm_started or _exceeds(best, first)
     if not (run.is_due and has_been_good and _exceeds(best, last) and lost > 0.7 * gained):
         return None
-    if best is first and lost < 2 * _SIGNIFICANT * math.hypot(best.return_error, last.return_error):
+    if best is first and lost < 2 * _margin(best, last):
         return None
     return (
         f"The {run.what} reached {number(_mean(best))} and has fallen to {number(_mean(last))}. "
@@ -115,18 +119,20 @@ def _return_collapsed(run: _Evidence) -> str | None:
 
 
 def _return_flat(run: _Evidence) -> str | None:
-    if not run.is_flat or run.learner.is_warm_started or _return_collapsed(run):
+    may_be_good = run.learner.is_warm_started and not run.is_frozen
+    if not run.is_flat or may_be_good or _return_collapsed(run):
         return None
-    first, last = _mean(run.scores[0]), _mean(pool(run.scores[-2:][-(len(run.scores) - 1) :]))
+    first, last = run.scores[0], pool(run.scores[1:][-2:])
     advice = (
         "No update has moved the policy by more than a thousandth of what is usual. Raise lr."
         if run.is_frozen
-        else "Any other finding is a likely cause. Run `external-env check` on the loop, and then "
-        "try more steps or another lr."
+        else f"Chance could hide a gain of {number(_margin(first, last))}, which `external-env "
+        "evaluate --against random` would show. Any other finding is a likely cause. Run "
+        "`external-env check` on the loop, and then try more steps or another lr."
     )
     return (
-        f"The policy has learned nothing that shows: the {run.what} went from {number(first)} to "
-        f"{number(last)} in {run.whole.steps:,} steps. {advice}"
+        f"The policy has learned nothing that shows: the {run.what} went from "
+        f"{number(_mean(first))} to {number(_mean(last))} in {run.whole.steps:,} steps. {advice}"
     )
 
 
@@ -148,7 +154,10 @@ def _critic_explains_nothing(run: _Evidence) -> str | None:
     if not (run.is_due and has_states and len(explained) >= FEWEST_STRETCHES):
         return None
     # A critic's own values are part of its targets, so even an untrained one explains a little.
-    if np.median(explained) > 0.05 or np.sort(explained)[-2] > 0.3 or _rewards_constant(run):
+    if np.sort(explained)[-2] > 0.3 or _rewards_constant(run):
+        return None
+    # Where the returns are mostly luck, a sound critic explains about 0, and the policy learns.
+    if np.median(explained) > (0.05 if run.is_flat else -0.03):
         return None
     return (
         f"The critic explains {max(0, np.median(explained)):.0%} of the variance of the returns, "

@@ -21,7 +21,7 @@ from external_env.policy.loading import read_policy
 _TASKS_PER_WORKER = 4
 _REPEATED_SCENARIOS = 5
 # If so many seeds give one and the same episode, the seed is taken to change nothing.
-_PROBED_SEEDS, _PROBED_EPISODES = 30, 10
+_PROBED_SEEDS, _PROBED_EPISODES, _PROBED_STARTS = 30, 10, 3
 
 _Play = Callable[[list[Trial]], Iterator[PlayedTrial]]
 
@@ -108,8 +108,10 @@ def evaluate(
             )
         is_drawn = not is_own and (explore or isinstance(playing.policy, RandomPolicy))
         is_alike = len({each.start if is_drawn else each.hash for each in results}) == 1
-        if is_alike and evaluation.is_repeatable and len({each.seed for each in listed}) > 1:
-            _require_seed_to_matter(play, trials[0], results, is_drawn=is_drawn)
+        if evaluation.is_repeatable and len({each.seed for each in listed}) > 1:
+            if is_alike:
+                _require_seed_to_matter(play, trials[0], results, is_drawn=is_drawn)
+            _require_typical_start(play, trials[0], results)
     return evaluation
 
 
@@ -132,6 +134,19 @@ def _require_seed_to_matter(
         raise ConfigurationError(
             f"Every seed gives the same scenario, so this is one result {len(results)} times. "
             f"{HOW_TO_SEED} If the env has no randomness, play a single scenario."
+        )
+
+
+def _require_typical_start(play: _Play, first: Trial, results: list[EpisodeResult]) -> None:
+    """A loop that goes through a year day by day would be judged by its first day alone."""
+    if len({each.start for each in results}) > 1 or any(each.is_cut for each in results):
+        return
+    (played,) = play([Trial(first.scenario, first.max_steps, later_episodes=_PROBED_STARTS)])
+    if played.later_starts_differ:
+        raise ConfigurationError(
+            "Every scenario begins alike, although the loop's later episodes begin otherwise, so "
+            "its first episode is not typical. Let the env's seed choose where the loop begins, "
+            "such as on which day. To judge the first episode alone, play a single scenario."
         )
 
 

@@ -60,6 +60,7 @@ class PlayedTrial:
     result: EpisodeResult
     later_differ: bool | None
     """Whether a later episode was unlike those that count. ``None`` if there was none."""
+    later_starts_differ: bool
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Playing:
                     acting = FunctionPolicy(self._same_draw)
                 play = _serve if is_serving else _step
                 counted, later = play(acting, env, spaces, trial)
-            yield _sum_up(seed, counted, later)
+            yield _sum_up(trial, counted, later)
 
     def _same_draw(self, request: Observations) -> Batch:
         layouts, rng = request.layouts, np.random.default_rng
@@ -98,21 +99,23 @@ class Playing:
         return [np.concatenate(parts) for parts in zip(*rows, strict=True)]
 
 
-def _sum_up(seed: int, counted: list[_Tally], later: list[_Tally]) -> PlayedTrial:
+def _sum_up(trial: Trial, counted: list[_Tally], later: list[_Tally]) -> PlayedTrial:
     if not counted:
         raise ConfigurationError("The env's loop ended without playing a step.")
     hashes = [each.digest.hexdigest() for each in counted]
     result = EpisodeResult(
-        seed,
+        trial.scenario.seed,
         sum(each.total for each in counted) / len(counted),
         sum(each.length for each in counted),
         hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest(),
         len(counted),
         sum(each.logged for each in counted) / max(1, sum(each.actions for each in counted)),
         counted[0].start,
+        any(each.length >= trial.max_steps for each in counted),
     )
     differ = any(each.digest.hexdigest() not in hashes for each in later)
-    return PlayedTrial(result, differ if later else None)
+    new_starts = {each.start for each in later} - {each.start for each in counted}
+    return PlayedTrial(result, differ if later else None, bool(new_starts))
 
 
 def _step(

@@ -41,6 +41,8 @@ class EpisodeResult:
     """The share of the actions that came from ``log_action``, and not from the policy."""
     start: str = field(default="", repr=False)
     """A hash of the first observation."""
+    is_cut: bool = False
+    """Whether an episode was still going at ``max_steps``."""
 
 
 @dataclass(frozen=True)
@@ -123,5 +125,12 @@ class Evaluation:
             raise ConfigurationError(
                 f"Scenario {seed} began differently for the two policies. Play both on the same "
                 f"env, with the same config. {HOW_TO_SEED}"
+            )
+        for mine, theirs in (pair for pair in pairs if pair[0].episodes != pair[1].episodes):
+            raise ConfigurationError(
+                f"In scenario {mine.seed}, {mine.episodes} episodes count for one policy and "
+                f"{theirs.episodes} for the other, since how many start before one ends depends "
+                "on the actions. Evaluate on a loop that opens them all at its start, or that "
+                "makes one episode of the whole period."
             )
         return Comparison.of([mine.total_reward - theirs.total_reward for mine, theirs in pairs])

@@ -222,6 +222,8 @@ class _Report:
         if (most := max(each.episodes for each in pairs[0][1].episodes)) > 1:
             print(f"A scenario's return is the mean of the up to {most} episodes that it has open.")
         for name, result in pairs:
+            if cut := sum(each.is_cut for each in result.episodes):
+                print(f"With {name}, {cut:,} scenarios were cut off at --max-steps.")
             if 0 < result.logged_share < 1:
                 print(
                     f"With {name}, the loop chose {result.logged_share:.1%} of the actions itself."

@@ -1,7 +1,6 @@
 """Estimates a policy's value from a recording, here or on a group of runners."""
 
 import functools
-import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -135,13 +134,14 @@ def _sample_for_fitting(recording: RecordingFiles, steps: int) -> list[RecordedE
     """Returns ended episodes from all parts of the recording, with a bounded number of steps."""
     layout = recording.spaces.layouts[ONLY_AGENT].observation
     most = min(_MOST_STEPS_TO_FIT, _MOST_NUMBERS_TO_FIT // sum(f.size for f in layout.leaves))
-    every, sample = math.ceil(steps / max(1, most)), []
-    for i, episode in enumerate(e for e in recording.episodes(recording.batches()) if e.has_ended):
+    # Any fixed order or stride could fall in step with the log, as with alternating shifts.
+    rng, sample = np.random.default_rng(0), []
+    for episode in (e for e in recording.episodes(recording.batches()) if e.has_ended):
         if len(episode.rewards) > LONGEST_EPISODE:
             return []
-        if i % every == 0:
+        if rng.random() * steps < most:
             sample.append(episode)
-    return sample
+    return [sample[i] for i in rng.permutation(len(sample))]
 
 
 def _groups(episodes: Iterable[RecordedEpisode]) -> Iterator[list[RecordedEpisode]]:

@@ -17,6 +17,7 @@ from external_env._evaluation.evaluate import evaluate
 from external_env._evaluation.results import Evaluation
 from external_env._loading import HOLDS_OUT, LAUNCH, Launch
 from external_env._messages import describe
+from external_env._output import console
 from external_env._process.garbage import existing_objects_frozen
 from external_env._process.libraries import tuned_libraries
 from external_env._process.signals import interruptible
@@ -31,7 +32,7 @@ from external_env.training.record import Run
 from external_env.training.result import RunResult
 from external_env.training.settings import Settings, write
 
-_FEWEST_COMPARED_SCENARIOS = 30
+_FEWEST_COMPARED_SCENARIOS, _LONGEST_COMPARED_EPISODE = 30, 10_000
 # A recording with fewer episodes than this cannot spare any from training.
 _FEWEST_TO_HOLD_OUT = 20
 
@@ -64,13 +65,18 @@ def train_and_save(
             _write_description(run, folder, rllib)
             result = _train(algo, run, source, folder, episodes)
         if result.stopped_by not in ("interrupt", "error"):
-            if baseline:
-                result.evaluations = _play(run, folder.checkpoint), baseline
-            if recording:
-                holds_out = config.env_config.get(HOLDS_OUT, False)
-                result.agreement = _agreement.agreement(
-                    folder.checkpoint, recording, holds_out=holds_out
-                )
+            try:
+                if baseline:
+                    result.evaluations = _play(run, folder.checkpoint), baseline
+                    result.evaluations[0].minus(baseline)
+                if recording:
+                    holds_out = config.env_config.get(HOLDS_OUT, False)
+                    result.agreement = _agreement.agreement(
+                        folder.checkpoint, recording, holds_out=holds_out
+                    )
+            except Exception as error:  # The run is saved, and must still be reported.
+                _log.error("The trained policy could not be judged. %s", describe(error))
+                result.evaluations, result.stopped_by, result.error = None, "error", error
         try:
             pictures.draw_curve(run, folder.curve, result.agreement)
         except (ConfigurationError, OSError) as error:
@@ -185,7 +191,14 @@ def _play_baseline(run: Run) -> Evaluation | None:
 
 def _play(run: Run, policy: Any) -> Evaluation:
     seeds = range(max(run.settings.eval_episodes, _FEWEST_COMPARED_SCENARIOS))
-    return evaluate(policy, scenarios=seeds, **own_env_to_evaluate(run.settings, run.spaces))
+    with console.progress(len(seeds)) as show:
+        return evaluate(
+            policy,
+            scenarios=seeds,
+            max_steps=_LONGEST_COMPARED_EPISODE,
+            on_progress=lambda done, total: show(done, f"{done} of {total} scenarios"),
+            **own_env_to_evaluate(run.settings, run.spaces),
+        )
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from external_env import _loading
 from external_env._importing import load
 from external_env._spaces import json_format
@@ -75,10 +77,11 @@ def env_to_evaluate(
 
 
 def own_env_to_evaluate(settings: Settings, spaces: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A gymnasium env is played directly, since its adapter may choose actions of its own."""
+    """A ready-made loop is left out, since all it can add is logged actions."""
     if settings.command is not None:
         return {"env": program_of(settings), "env_config": settings.env_config}
-    is_direct = settings.env is not None and not (spaces or {}).get("agents")
+    is_ready_made = getattr(load(settings.serving), "__module__", "").startswith("serving_adapters")
+    is_direct = is_ready_made and settings.env is not None and not (spaces or {}).get("agents")
     return env_to_evaluate(
         None if is_direct else settings.serving, settings.env, settings.env_config
     )
@@ -92,4 +95,11 @@ def _is_adapter(serving: str, env_config: Mapping[str, Any] | None, *, is_env_gi
 
 
 def _adapted(factory: Any, env: str, env_config: Mapping[str, Any] | None, seed: int) -> Any:
-    return _loading.build_env(factory, seed, None, lambda: _loading.make_gym(env, env_config))
+    seeds = np.random.default_rng(seed)
+
+    def make_seeded() -> Any:
+        made = _loading.make_gym(env, env_config)
+        made.reset(seed=int(seeds.integers(2**31)))  # The loop may not do that itself.
+        return made
+
+    return _loading.build_env(factory, seed, None, make_seeded)

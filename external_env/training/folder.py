@@ -119,11 +119,12 @@ class RunFolder:
 
     def best_return(self) -> float | None:
         """Returns the evaluation of ``best``, which may come from steps that were rolled back."""
-        means = []
-        for each in [self.best, *checkpoints.checkpoints_of(self.path)] * self.best.exists():
-            with suppress(ConfigurationError):
-                means += [mean for _, mean in RunFolder(self.path, each).read().evaluations]
-        return max(means, default=None)
+        with suppress(ConfigurationError):
+            best = RunFolder(self.path, self.best).read()
+            # Before format 3, only the run's later checkpoints hold this one's evaluation.
+            own = dict(best.evaluations).get(best.steps)
+            return dict(self.read().evaluations).get(best.steps) if own is None else own
+        return None
 
     def start(self, run: Run, source: "RunFolder | None") -> None:
         """Makes and locks the folder, and sets the metrics back to what the checkpoint has seen."""

@@ -37,6 +37,12 @@ class RunResult:
     def difference(self) -> Comparison | None:
         return self.evaluations and self.evaluations[0].minus(self.evaluations[1])
 
+    def findings(self) -> list[RunFinding]:
+        """A paired win shows a gain that the noise of the learning curve may hide."""
+        has_won = self.difference is not None and self.difference.verdict == "better"
+        is_refuted = has_won and not self.run.learner.is_warm_started
+        return [f for f in self.run.findings() if not (is_refuted and f.id == "return-flat")]
+
     def as_json(self) -> dict[str, Any]:
         run, folder, against = self.run, self.folder, None
         if self.evaluations and (difference := self.difference):
@@ -56,7 +62,7 @@ class RunResult:
             "logged_share": run.logged_share,
             "best_return": folder.best_return(),
             "best_checkpoint": str(folder.best) if folder.best.exists() else None,
-            "diagnosis": list(map(dataclasses.asdict, run.findings())),
+            "diagnosis": list(map(dataclasses.asdict, self.findings())),
             "against": against,
             "held_out": self.agreement and dataclasses.asdict(self.agreement),
         }
@@ -76,7 +82,7 @@ class RunResult:
             yield f"Saved in {folder.path}: {', '.join(names)}, tensorboard"
         if self.agreement:
             yield self.agreement.describe()
-        if findings := self.run.findings():
+        if findings := self.findings():
             yield f"\n{findings_as_text(findings)}"
         if self.evaluations and (difference := self.difference):
             ours, theirs = (number(each.mean_return.mean) for each in self.evaluations)
@@ -84,6 +90,8 @@ class RunResult:
                 f"\nOn {len(self.evaluations[0].episodes)} scenarios, the policy's best actions "
                 f"earn {ours}, and {settings.against} earns {theirs}."
             )
+            if any(each.is_cut for side in self.evaluations for each in side.episodes):
+                yield "Long episodes were cut off. `external-env evaluate` takes a --max-steps."
             yield difference.as_verdict(str(settings.against))
 
 

@@ -49,7 +49,7 @@ CASES = {
     "return-flat": {"returns": FLAT},
     "return-collapsed": {"returns": [*np.linspace(0, 40, 14), *[2] * 6]},
     "rewards-constant": {"reward_mean": 0, "reward_square": 0},
-    "critic-explains-nothing": {"explained_variance": 0.01},
+    "critic-explains-nothing": {"explained_variance": -0.2},
     "values-diverge": {"value": np.geomspace(1, 1e4, 20)},
     "entropy-gone": {"exploration": 0.01},
     "actions-at-bound": {"bound_share": 0.97},
@@ -77,11 +77,25 @@ def test_each_finding_comes_of_its_own_evidence(finding):
         {"returns": FLAT, "steps_left": 10**6},
         {"own_share": 0.1, "learner": Learner(needs_own_actions=False)},
         {"commonest_share": 0.99},
+        {"explained_variance": 0.0},
+        {"returns": FLAT, "learner": Learner(is_warm_started=True)},
     ],
-    ids=["learning", "scaled by us", "too early", "off-policy", "one action is best"],
+    ids=[
+        "learning",
+        "scaled by us",
+        "too early",
+        "off-policy",
+        "one action is best",
+        "luck",
+        "warm",
+    ],
 )
 def test_a_healthy_run_says_nothing(case):
     assert found(**case) == []
+
+
+def test_a_warm_start_that_no_update_moves_is_flat():
+    assert found(FLAT, Learner(is_warm_started=True), divergence=1e-9) == ["return-flat"]
 
 
 def test_the_manual_lists_every_finding():
@@ -167,3 +181,14 @@ def test_a_run_from_before_diagnosis_is_drawn(command, tmp_path):
     shutil.unpack_archive(ROOT / "tests/samples/run-v2-ppo-new.zip", tmp_path / "run")
     assert "too few measured iterations" in command("diagnose", "run").stdout
     assert RunFolder(tmp_path / "run").path.joinpath("diagnosis.png").exists()
+
+
+@pytest.mark.slow
+def test_a_run_is_reported_even_if_its_closing_comparison_fails(command, private_ray, tmp_path):
+    (tmp_path / "licensed.py").write_text(
+        "from pathlib import Path\nfrom tests.training.plants import Tank\n"
+        "def make(seed):\n    assert not Path('run/checkpoint').exists()\n    return Tank(seed)"
+    )
+    options = "--serving licensed:make --against random --max-steps 1 --out run"
+    result = command("train", *options.split())
+    assert (result.returncode, "Saved in" in result.stdout) == (3, True)

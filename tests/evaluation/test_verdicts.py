@@ -9,6 +9,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from external_env import ConfigurationError, ExternalEnv
 from external_env.offline import evaluate
+from external_env.training.envs import own_env_to_evaluate
+from external_env.training.settings import Settings
 from tests.helpers import assert_one_line
 
 HERE = "tests.evaluation.test_verdicts"
@@ -134,3 +136,61 @@ def test_random_play_obeys_only_the_mask_that_is_named(options, taken):
     actions = set()
     evaluate("random", Game, [0], **options)
     assert actions == taken
+
+
+class Year(Bet):
+    """Action 1 pays only on the first day."""
+
+    def run(self):
+        for day in itertools.count():
+            action = self.get_action(episode := self.start_episode(), [day % 9])
+            self.log_returns(episode, action * (-1 if day else 1) + self.rng.normal())
+            self.end_episode(episode, [0])
+
+
+class Arrivals(Bet):
+    """Later cars pay more. Action 1 holds a car for another tick, while the next arrives."""
+
+    def run(self):
+        cars = {}
+        for tick in itertools.count():
+            cars[self.start_episode()] = tick
+            for car, arrival in cars.copy().items():
+                if not self.get_action(car, [self.rng.random()]) or tick > arrival + 3:
+                    self.log_returns(car, cars.pop(car))
+                    self.end_episode(car, [0])
+
+
+class Costs(ExternalEnv):
+    """A loop around a gymnasium env, which changes its rewards and does not seed it."""
+
+    def __init__(self, env):
+        super().__init__(env.action_space, env.observation_space)
+        self.env = env
+
+    def run(self):
+        while True:
+            episode, (seen, _), endings = self.start_episode(), self.env.reset(), ()
+            while not any(endings):
+                seen, reward, *endings, _ = self.env.step(self.get_action(episode, seen))
+                self.log_returns(episode, -reward)
+            self.end_episode(episode, seen)
+
+
+def test_a_first_episode_that_is_not_typical_is_refused():
+    with pytest.raises(ConfigurationError, match="not typical"):
+        evaluate(always, Year, range(10))
+
+
+def test_policies_that_open_different_episodes_are_not_paired():
+    holding, serving = (evaluate(rule, Arrivals, range(5)) for rule in (always, lambda _: 0))
+    with pytest.raises(ConfigurationError, match="5 episodes count for one policy and 1 for"):
+        holding.minus(serving)
+
+
+@pytest.mark.parametrize(("serving", "sign"), [(f"{HERE}:Costs", -1), ("off-policy", 1)])
+def test_a_run_is_judged_by_the_rewards_of_its_own_loop(serving, sign):
+    where = own_env_to_evaluate(Settings(serving=serving), None)
+    result = evaluate(always, scenarios=range(8), **where)
+    assert result.is_repeatable
+    assert all(each.total_reward == sign * each.length for each in result.episodes)

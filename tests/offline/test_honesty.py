@@ -265,3 +265,17 @@ def test_a_fixed_continuous_action_is_judged_by_the_model_alone_with_one_coverag
         estimates = estimate_value(tmp_path, lambda _: [0.8])
     assert (len(caught), estimates.coverage, estimates.verdict) == (1, 1, "better")
     assert estimates["fqe"].value == pytest.approx(0.8, abs=0.02)
+
+
+def test_the_fitted_sample_does_not_fall_in_step_with_alternating_shifts(tmp_path, monkeypatch):
+    def script(env):
+        for shift in itertools.islice(itertools.cycle([0, 1]), 1200):
+            env.log_action(episode := env.start_episode(), [shift], action := rng.integers(2))
+            env.log_returns(episode, 10 * shift - action)
+            env.end_episode(episode, [shift])
+
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr("external_env.offline._estimate._MOST_STEPS_TO_FIT", 600)
+    record_only(Script(script, Discrete(2), STATE, record_to=tmp_path))
+    estimate = estimate_value(tmp_path, lambda _: 1)["fqe"]
+    assert 3 < estimate.low < 4 < estimate.high < 5

@@ -121,8 +121,8 @@ class PolicyClient::Outbox {
       return queue_.push_back(call);
     }
     if (call->name == "start_episode") open_.insert(id);
-    // Behind calls that are late already, it would only use up its deadline too.
-    deliver(lock, call, options_.timeout && is_behind_ ? Seconds(0) : options_.timeout);
+    // Behind calls that are late already, it would only be late too.
+    deliver(lock, call, is_behind_ ? Seconds(0) : options_.timeout);
   }
 
   void close() {

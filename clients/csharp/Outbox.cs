@@ -61,9 +61,8 @@ internal sealed class Outbox(PolicyClientOptions options)
             call.RidesAlong = mayRide && open.Contains(id) && !isClosing && queue.Count < MostCallsInRequest;
             if (call.RidesAlong) return Task.FromResult(queue.AddLast(call));
             if (name == "start_episode") open.Add(id);
-            // Behind calls that are late already, it would only use up its deadline too.
-            var wait = Finite(options.Timeout);
-            return DeliverAsync(call, wait is not null && isBehind ? TimeSpan.Zero : wait);
+            // Behind calls that are late already, it would only be late too.
+            return DeliverAsync(call, isBehind ? TimeSpan.Zero : Finite(options.Timeout));
         }
     }
 

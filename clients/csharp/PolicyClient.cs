@@ -35,7 +35,7 @@ public sealed record PolicyClientOptions
 /// </summary>
 public sealed class PolicyClient(PolicyClientOptions? options = null) : IAsyncDisposable
 {
-    private static readonly JsonSerializerOptions Format = new() { Converters = { new ArraysAsLists() } };
+    private static readonly JsonSerializerOptions Format = new() { IncludeFields = true, Converters = { new ArraysAsLists() } };
     private readonly Outbox outbox = new(options ?? new());
 
     /// <summary>Opens an episode and returns its id, which is a new one unless you pass yours.</summary>

@@ -123,7 +123,7 @@ export class PolicyClient {
     }
     const answer = this.#enqueue([id], { call: name, episode_id: id, ...fields });
     const episode = this.#episodes.get(id);
-    const waitMs = this.#timeoutMs !== undefined && this.#backlog.size ? 0 : this.#timeoutMs;
+    const waitMs = this.#backlog.size ? 0 : this.#timeoutMs;
     if ((await within(answer, waitMs)) !== LATE) return;
     this.#leave(answer, (error) => {
       if (!episode.error) process.emitWarning(`Steps of the episode ${id} are lost: ${error}`);
@@ -178,6 +178,7 @@ export class PolicyClient {
 function copyOf(value) {
   function plain(key, converted) {
     const given = ArrayBuffer.isView(this[key]) ? Array.from(this[key]) : converted;
+    if (given instanceof Map) return Object.fromEntries(given);
     return typeof given === "bigint" ? Number(given) : given;
   }
   return JSON.parse(JSON.stringify(value ?? null, plain));
@@ -185,9 +186,12 @@ function copyOf(value) {
 
 /** JSON has no NaN and no infinity, and the null in their place could pass for a missing value. */
 function requireFinite(value, code, what, episodeId) {
-  const numbers = Object.values(typeof value === "object" ? (value ?? {}) : [value]);
-  if (numbers.some((each) => typeof each === "number" && !Number.isFinite(each))) {
-    const message = `${what} in episode '${episodeId}' is NaN or infinite. The episode is unchanged.`;
+  if (value == null) return;
+  const byAgent = value instanceof Map ? Object.fromEntries(value) : value;
+  const numbers = Object.values(typeof value === "object" ? byAgent : [value]);
+  if (numbers.some((n) => n === undefined || (typeof n === "number" && !Number.isFinite(n)))) {
+    const problem = "is NaN, infinite or undefined. The episode is unchanged.";
+    const message = `${what} in episode '${episodeId}' ${problem}`;
     throw errorOf({ code, message });
   }
 }

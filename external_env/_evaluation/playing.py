@@ -48,6 +48,7 @@ class _Tally:
     actions: int = 0
     logged: int = 0
     is_over: bool = False
+    is_abandoned: bool = False
 
     def note(self, arrays: Iterable[Any]) -> None:
         for each in arrays:
@@ -112,6 +113,7 @@ def _sum_up(trial: Trial, counted: list[_Tally], later: list[_Tally]) -> PlayedT
         sum(each.logged for each in counted) / max(1, sum(each.actions for each in counted)),
         counted[0].start,
         any(each.length >= trial.max_steps for each in counted),
+        any(each.is_abandoned for each in counted),
     )
     differ = any(each.digest.hexdigest() not in hashes for each in later)
     new_starts = {each.start for each in later} - {each.start for each in counted}
@@ -224,6 +226,7 @@ def _add(tally: _Tally, part: EpisodePart) -> None:
     tally.length += part.length
     if part.is_last:  # This has the rewards from before the first action too.
         tally.total = part.episode.total_reward
+        tally.is_abandoned = any(each.is_abandoned for each in part.episode.trajectories.values())
 
 
 @contextmanager

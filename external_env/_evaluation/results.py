@@ -43,6 +43,8 @@ class EpisodeResult:
     """A hash of the first observation."""
     is_cut: bool = False
     """Whether an episode was still going at ``max_steps``."""
+    is_abandoned: bool = False
+    """Whether an episode never got its ``end_episode``."""
 
 
 @dataclass(frozen=True)
@@ -133,4 +135,11 @@ class Evaluation:
                 "on the actions. Evaluate on a loop that opens them all at its start, or that "
                 "makes one episode of the whole period."
             )
+        for mine, theirs in pairs:
+            if (mine.is_abandoned or theirs.is_abandoned) and mine.length != theirs.length:
+                raise ConfigurationError(
+                    f"In scenario {mine.seed}, the loop left an episode without end_episode, so "
+                    f"one policy played {mine.length} steps and the other {theirs.length}. End "
+                    "every episode, and pay for a failure with a reward."
+                )
         return Comparison.of([mine.total_reward - theirs.total_reward for mine, theirs in pairs])

@@ -170,7 +170,7 @@ def _places(
     if against_command is not None:
         if settings.command is None:
             raise ConfigurationError("--against-command needs a program to play, in --command.")
-        rule = dataclasses.replace(settings, command=against_command, program_folder=None)
+        rule = dataclasses.replace(settings, command=against_command)
         places.append(own_env_to_evaluate(with_fitting_env(rule, is_env_given=False), spaces))
     return places
 
@@ -222,6 +222,8 @@ class _Report:
         if (most := max(each.episodes for each in pairs[0][1].episodes)) > 1:
             print(f"A scenario's return is the mean of the up to {most} episodes that it has open.")
         for name, result in pairs:
+            if left := sum(each.is_abandoned for each in result.episodes):
+                print(f"With {name}, the loop left {left:,} scenarios without end_episode.")
             if cut := sum(each.is_cut for each in result.episodes):
                 print(f"With {name}, {cut:,} scenarios were cut off at --max-steps.")
             if 0 < result.logged_share < 1:

@@ -48,13 +48,19 @@ def main(status_fd: int, words: list[str]) -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _wait(pid: int, parent: int, trainer: int, alarm: int) -> int:
+def _wait(pid: int, parent: int, trainer: int, alarm: int) -> int | None:
     """Returns the program's exit status, which is negative if a signal has ended it."""
-    kill_at = None
+    kill_at = exit_status = None
     while True:
-        ended, status = os.waitpid(-1, os.WNOHANG)
+        try:
+            ended, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return exit_status
         if ended == pid:
-            return os.waitstatus_to_exitcode(status)
+            exit_status = os.waitstatus_to_exitcode(status)
+        # A script may end at once on SIGTERM, while the simulator that it started cleans up.
+        if exit_status is not None and (kill_at is None or time.monotonic() > kill_at):
+            return exit_status
         if ended:
             continue
         ready = select.select([alarm] if kill_at else [alarm, 0], [], [], _POLL_S)[0]
@@ -64,7 +70,7 @@ def _wait(pid: int, parent: int, trainer: int, alarm: int) -> int:
         if kill_at is None and (0 in ready or os.getppid() != parent or not _is_alive(trainer)):
             os.killpg(0, signal.SIGTERM)
             kill_at = time.monotonic() + GRACE_S
-        elif kill_at is not None and time.monotonic() > kill_at:
+        elif exit_status is None and kill_at is not None and time.monotonic() > kill_at:
             os.kill(pid, signal.SIGKILL)
 
 

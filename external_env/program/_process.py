@@ -88,29 +88,33 @@ class ProgramProcess:
     def __init__(
         self, command: ProgramCommand, variables: Mapping[str, str], output: ProgramOutput
     ) -> None:
+        import tty  # Windows has none, and gets a refusal before this.
+
         self.output, self.started_at = output, time.monotonic()
         self._asking = threading.Lock()
         self.status_fd, status_end = os.pipe()
+        # Into a pipe, most programs write in blocks, and a crash would lose their last lines.
+        self.output_fd, self._terminal = os.openpty()
+        tty.setraw(self._terminal)
+        os.set_blocking(self.output_fd, False)
         try:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", _keeper.__file__, str(status_end), *command.words],
                 bufsize=0,
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                stdout=self._terminal,
                 stderr=subprocess.STDOUT,
                 cwd=command.folder,
-                env={**os.environ, **variables},
+                env={**os.environ, "TERM": "dumb", "NO_COLOR": "1", **variables},
                 pass_fds=[status_end],
                 start_new_session=True,
             )
         except BaseException:
-            os.close(self.status_fd)
+            for descriptor in self.status_fd, self.output_fd, self._terminal:
+                os.close(descriptor)
             raise
         finally:
             os.close(status_end)
-        assert self._keeper.stdout is not None
-        self.output_fd = self._keeper.stdout.fileno()
-        os.set_blocking(self.output_fd, False)
 
     def read_output(self) -> bool:
         """Returns False if there was nothing to read."""
@@ -136,8 +140,8 @@ class ProgramProcess:
         for _ in range(_LAST_CHUNKS):
             if not self.read_output():
                 break
-        assert self._keeper.stdout is not None
-        self._keeper.stdout.close()
+        os.close(self.output_fd)
+        os.close(self._terminal)
         with suppress(ValueError):
             return int(status or -signal.SIGKILL)
         return status

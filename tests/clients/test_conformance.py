@@ -266,6 +266,20 @@ def a_frozen_server_gets_the_fallbacks_when_it_thaws(stage):
 
 
 @scenario
+def a_fallback_needs_no_deadline_but_its_own(stage):
+    client = stage.serve_apart().client()
+    client.start(1)
+    client.ask(1)
+    stage.server.freeze()
+    for t in range(2):
+        assert client.ask(1, fallback=SAFE_ACTION, timeout_s=0.2) == SAFE_ACTION
+        client.pay(1, t)
+    stage.server.thaw()
+    client.end(1)
+    wait_until(lambda: len(recorded(stage.folder)) == 3)
+
+
+@scenario
 def a_frozen_server_is_unreachable_and_later_serves_again(stage):
     client = stage.serve_apart().client(retry_timeout_s=1)
     client.play(1)

@@ -34,3 +34,15 @@ def test_300_episodes_at_once_are_all_served(serve, in_thread):
     served._trainer.start()
     running.result(2 * LONG_WAIT_S)
     assert sorted(transitions(served.steps())) == [(n, 0, n + 1) for n in range(300)]
+
+
+def test_rewards_in_a_map_arrive_and_an_undefined_one_is_refused(serve):
+    served = serve(agents=["a"])
+    program = """const episode = await client.startEpisode();
+        await client.getAction(episode, { a: [0] });
+        await client.logReturns(episode, new Map([["a", 2]]));
+        const error = await client.logReturns(episode, { a: undefined }).catch((each) => each);
+        await client.endEpisode(episode, { a: [1] });
+        console.log(JSON.stringify(error.code))"""
+    assert node(served.server.address, program) == "invalid_reward"
+    assert transitions(served.steps()) == [(0, 2, 1)]

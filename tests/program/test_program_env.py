@@ -155,3 +155,22 @@ def test_what_cannot_work_is_refused_at_once(given, message, tmp_path):
     (tmp_path / "sim").touch()
     with pytest.raises(ConfigurationError, match=message):
         ProgramEnv(**{"command": "true", "spaces": SPACES, "folder": tmp_path} | given)
+
+
+def test_a_simulator_under_a_script_has_time_to_clean_up(tmp_path):
+    (tmp_path / "run.sh").write_text(
+        f"(trap 'sleep 0.3; touch released; exit' TERM; {command()} & wait)\necho done\n"
+    )
+    sample(ProgramEnv("sh run.sh", SPACES, folder=tmp_path))
+    assert (tmp_path / "released").exists()
+
+
+@pytest.mark.parametrize("fault", ["gives-up", "pays-after-abandoning"])
+def test_a_program_that_gives_up_earns_nothing_by_it(fault):
+    short, whole = (
+        evaluate("random", functools.partial(ProgramEnv, command(each), SPACES), [0])
+        for each in (fault, "")
+    )
+    assert whole.mean_return.mean < short.mean_return.mean < 0
+    with pytest.raises(ConfigurationError, match="without end_episode"):
+        short.minus(whole)

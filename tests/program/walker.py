@@ -41,8 +41,14 @@ class Server:
 
 def fail(fault, call, episode):
     if fault == "crashes":
-        print("the pump has jammed", os.environ["EXTERNAL_ENV_TOKEN"], flush=True)
+        print("the pump has jammed", os.environ["EXTERNAL_ENV_TOKEN"])  # It is never flushed.
         os._exit(7)
+    if fault == "gives-up":
+        sys.exit()
+    if fault == "pays-after-abandoning":
+        calls = [{"call": "abandon_episode"}, {"call": "log_returns", "reward": 1000}]
+        call("calls", calls=[each | {"episode_id": episode} for each in calls])
+        sys.exit()
     if fault == "unwinds":
         call("abandon_episode", episode_id=episode)
         sys.exit("the pump has jammed")

@@ -3,6 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, cast
 
 from external_env import errors
@@ -32,6 +33,8 @@ class Guest:
     heard_at: float = field(default_factory=time.monotonic)
     episodes: set[Key] = field(default_factory=set)
     abandoned: list[Key] = field(default_factory=list)
+    last_calls: list[Any] = field(default_factory=list)
+    """The abandons at the end of its latest request. Only those may be put off."""
 
     @property
     def silent_s(self) -> float:
@@ -63,7 +66,9 @@ class GuestHandler(RequestHandler):
     def handle(self, request: wire.Request, link: Link) -> Task[wire.Reply]:
         if (guest := cast(Guest | None, link.guest)) is None:  # It has hung up already.
             return wire.Reply(error=wire.Failure("bad_request", "The connection is closed."))
-        if guest.abandoned and not all(type(c) is wire.AbandonEpisode for c in request.calls):
+        from_end = reversed(request.calls)
+        guest.last_calls = list(takewhile(lambda c: type(c) is wire.AbandonEpisode, from_end))
+        if len(guest.last_calls) < len(request.calls):
             self._abandon_now(guest)
         guest.requests_in_progress += 1
         reply = yield from super().handle(request, link)
@@ -103,6 +108,8 @@ class GuestHandler(RequestHandler):
         guest, key = cast(Guest, link.guest), self.clients.key(name, call.episode_id)
         if key in guest.episodes and key not in guest.abandoned:
             guest.abandoned.append(key)
+        if not any(call is each for each in guest.last_calls):
+            self._abandon_now(guest)
 
     def _get_policy(self, name: str, call: wire.GetPolicy, link: Link) -> Task[Any]:
         if not self.is_training:

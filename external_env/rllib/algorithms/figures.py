@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tree
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 
 from external_env._diagnosis.findings import Learner
 from external_env.rllib import internals
@@ -36,9 +37,10 @@ def learner_statistics(result: Mapping[str, Any]) -> Iterator[tuple[str, list[st
 def learner_figures(algo: Any, result: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the learner's fields of a ``Measurement``."""
     found: dict[str, list[float]] = {}
+    networks = _networks(algo)
     for policy, path, value in learner_statistics(result):
         if name := _BY_RLLIBS_NAME.get(path[-1]):
-            scale = getattr(_networks(algo).get(policy), "reward_scale", None)
+            scale = getattr(networks.get(policy), "reward_scale", None)
             unit = scale.unit if scale is not None and name == "value" else 1.0
             found.setdefault(name, []).append(value * unit)
     return {
@@ -73,4 +75,7 @@ def _networks(algo: Any) -> dict[str, Any]:
     runner = algo.env_runner
     if not algo.config.enable_rl_module_and_learner:
         return dict(runner.policy_map.cache)
-    return {name: runner.module.as_multi_rl_module()[name] for name in algo.config.policies}
+    is_many = isinstance(runner.module, MultiRLModule)
+    return {
+        name: runner.module[name] if is_many else runner.module for name in algo.config.policies
+    }

@@ -220,7 +220,7 @@ def _starved(rule: str, run: CheckRun) -> Result:
     if not entries and isinstance(run.env, ProgramEnv):
         cause = (
             "The program makes no call. It must connect to EXTERNAL_ENV_ADDRESS. If it is just "
-            "slow to start, raise timeout_s."
+            "slow to start, raise the check's own --timeout (timeout_s in Python)."
         )
     elif not entries:
         cause = "The loop makes no call. It belongs in a method named run()."

@@ -36,6 +36,7 @@ def test_error_codes_are_stable():
         "BadRequest": "bad_request",
         "CannotExport": "cannot_export",
         "ConfigurationError": "configuration",
+        "ProgramFailed": "program_failed",
         "RecordingFailed": "recording_failed",
         "ServerUnreachable": "server_unreachable",
         "Unauthorized": "unauthorized",

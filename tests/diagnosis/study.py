@@ -43,7 +43,7 @@ def findings_of(folder, seed, settings):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[2])
     parser.add_argument("--algos", nargs="*", default=["ppo", "dqn", "sac"], help="of healthy runs")
     parser.add_argument(
         "--runs", type=Path, help="keep the runs here, and use those that are there"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from gymnasium import spaces
 
-from external_env import ExternalEnv, cli
+from external_env import ExternalEnv
 from tests.helpers import creator
 from tests.offline.flips import STATE
 
@@ -57,6 +57,8 @@ def run(spawn):
 @pytest.fixture
 def command(tmp_path, monkeypatch, capfd):
     """Does what `run` does, but in this process, which has imported torch and Ray already."""
+    from external_env import cli  # Only here, since the gate's environments lack typer.
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
 

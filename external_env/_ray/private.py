@@ -116,6 +116,8 @@ def _start(home: Path, num_cpus: int | None) -> None:
         # Despite its name, this makes Ray bind 127.0.0.1 on every system.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        # Ray lowers its workers' priority, so a busy simulator would starve the runner it calls.
+        "RAY_worker_niceness": "0",
     }
     with variables(**for_daemons):
         ray.init(

@@ -44,6 +44,10 @@ def test_the_daemons_listen_on_loopback_and_have_no_reason_to_ask_the_cloud(priv
     assert Path(gcs_server().environ()["HOME"], "ray_bootstrap_config.yaml").exists()
 
 
+def test_a_runner_has_the_priority_of_the_simulator_that_calls_it(private_ray):
+    assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
+
+
 def test_a_running_ray_is_used_and_left_running(private_ray):
     reference = ray.put("still here")
     with rllib.private_ray():

@@ -9,6 +9,7 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
+from external_env.errors import ConfigurationError
 from external_env.rllib.algorithms.replay import ReplayConfig, Replaying
 from external_env.rllib.learners import DQNLearner
 from external_env.rllib.masking import Q_VALUES
@@ -20,6 +21,15 @@ class DQNConfig(ReplayConfig, dqn.DQNConfig):
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or DQN)
+
+    def validate(self) -> None:
+        is_masked = hasattr(self.model.get("custom_model"), "masked_value")
+        if is_masked and not self.enable_rl_module_and_learner and (self.dueling or self.hiddens):
+            raise ConfigurationError(
+                "On the old API stack, dueling and hiddens add layers after the mask, which undo "
+                "it. Leave them out, or use the new API stack."
+            )
+        super().validate()
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(DQNRLModule, model_config=self.model_config)

@@ -94,3 +94,14 @@ def test_the_new_stack_does_not_import_our_code_for_the_old_one():
         "print([m for m in sys.modules if m.startswith('external_env.rllib._old_stack')])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_layers_that_would_undo_a_mask_are_refused():
+    config = recipe("dqn", stack="old", masked=True).training(dueling=True)
+    with pytest.raises(ConfigurationError, match="after the mask"):
+        config.validate()
+
+
+def test_n_step_may_be_a_range():
+    (config := recipe("dqn").training(n_step=(1, 4))).validate()
+    assert config.n_step == (1, 4)

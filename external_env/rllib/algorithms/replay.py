@@ -50,7 +50,12 @@ class ReplayConfig(ScalingConfig):
             self.n_step = _AUTO_STEPS if self.replays_arrays() else 1
         if self.replay_buffer_config["type"] == _DEFAULT_BUFFER and not self.replays_arrays():
             self.replay_buffer_config = self._fitted(dict(self.replay_buffer_config))
-        super().validate()
+        # n_step may be a range, which RLlib's validation would compare with a number.
+        n_step, self.n_step = self.n_step, int(np.max(self.n_step))
+        try:
+            super().validate()
+        finally:
+            self.n_step = n_step
 
     def replays_arrays(self) -> bool:
         """Whether the learner needs nothing of a step but what a ``TransitionBuffer`` keeps."""

@@ -39,15 +39,31 @@ def check(
     program_reward_window: options.ProgramRewardWindow = None,
     strict: Annotated[
         bool,
-        typer.Option(
-            "--strict", help="Count suspect rules as failures.", rich_help_panel=_VERDICTS
-        ),
-    ] = False,
+        typer.Option(help="Count suspect rules as failures.", rich_help_panel=_VERDICTS),
+    ] = True,
     expect: Annotated[
         list[str] | None,
         typer.Option(
-            help="Accept a suspect rule, and say why. It may be repeated.",
-            metavar="RULE=REASON",
+            help="Accept a suspect finding by its key, and say why. It may be repeated.",
+            metavar="KEY=REASON",
+            rich_help_panel=_VERDICTS,
+        ),
+    ] = None,
+    score: Annotated[
+        str | None,
+        typer.Option(
+            help="A function that takes the env at an episode's end, and returns the simulator's "
+            "own score. The returns must agree with it.",
+            metavar="MODULE:FUNCTION",
+            rich_help_panel=_VERDICTS,
+        ),
+    ] = None,
+    delay: Annotated[
+        int | None,
+        typer.Option(
+            help="The system's dead time: how many steps pass before an action has any effect.",
+            metavar="STEPS",
+            show_default="0",
             rich_help_panel=_VERDICTS,
         ),
     ] = None,
@@ -74,11 +90,14 @@ def check(
         ),
     ] = None,
     timeout: Annotated[
-        float,
+        float | None,
         typer.Option(
-            help="How long each run may take.", metavar="SECONDS", rich_help_panel=_SAMPLING
+            help="How long each run may take.",
+            metavar="SECONDS",
+            show_default="120, and 10 for each step",
+            rich_help_panel=_SAMPLING,
         ),
-    ] = 10.0,
+    ] = None,
     max_steps: Annotated[
         int | None,
         typer.Option(
@@ -104,8 +123,10 @@ def check(
     factory = None
     if program := options.program_settings(context):
         factory = program_of(with_fitting_env(Settings(**program), is_env_given=False))
-    of_data = _given(steps=steps, expect=dict(_rule_and_reason(each) for each in expect or ()))
+    of_data = _given(steps=steps, delay=delay, expect=dict(map(_key_and_reason, expect or ())))
     of_env = _given(policy=policy, env_config=env_config, max_steps=max_steps, endless=endless)
+    of_env |= _given(score=score and load(score))
+    limit: dict[str, Any] = {} if timeout is None else {"timeout_s": timeout}
     config = options.json_object("--env-config", env_config)
     with redirect_stdout(sys.stderr):  # Whatever the user's code prints is not the report.
         if recording is not None:
@@ -114,13 +135,11 @@ def check(
         elif _loading.wrapped_parameter(factory := factory or load(str(target)), config):
             _refuse(of_env | of_data, f"{target!r} is an adapter, and gets its envs from the check")
             quiet_libraries()
-            report = testing.check_adapter(factory, timeout_s=timeout)
+            report = testing.check_adapter(factory, **limit)
         else:
             of_env |= {"env_config": config, "mask": mask}
             quiet_libraries()
-            report = testing.check_serving_env(
-                factory, timeout_s=timeout, strict=strict, **of_data, **of_env
-            )
+            report = testing.check_serving_env(factory, strict=strict, **limit, **of_data, **of_env)
     print(report)
     raise typer.Exit(0 if report.ok else 1)
 
@@ -129,7 +148,7 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value or type(value) is int}
 
 
-def _rule_and_reason(text: str) -> tuple[str, str]:
+def _key_and_reason(text: str) -> tuple[str, str]:
     rule, _, reason = text.partition("=")
     return rule.strip(), reason
 

@@ -6,6 +6,7 @@ import importlib.util
 import keyword
 import re
 import shlex
+from importlib import metadata
 from pathlib import Path
 from string import Template
 from typing import Annotated
@@ -98,7 +99,7 @@ def _render_program(language: Language, package: str) -> dict[Path, str]:
 
 
 def _filled(folders: list[str], package: str, **values: str) -> dict[Path, str]:
-    files = {}
+    files = {Path("constraints.txt"): f"ray=={metadata.version('ray')}\n"}
     for root in map(_TEMPLATES.joinpath, folders):
         for template in sorted(root.rglob("*.tmpl")):
             parts = template.relative_to(root).with_suffix("").parts

@@ -4,6 +4,7 @@ import copy
 import itertools
 import sys
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -16,6 +17,8 @@ from external_env.errors import ActionTimeout, EnvClosed
 
 # A loop may well tidy up its open episodes after close(), but not go on for ever.
 _CALLS_TOLERATED_AFTER_CLOSE = 10_000
+
+_PAUSE_S = 0.002
 
 _DEFAULTS = {"training_enabled": True}
 _NAMED = ("step", "multiagent_done_dict", "truncated_dict", "action_logp", "seed")
@@ -138,6 +141,8 @@ class CallLog:
         if len(self.entries) >= self._max_calls or (self.control and self.control.has_enough):
             self.is_full = True
             self._on_full()
+            if not (self.keeps_later_calls or self.was_closed):
+                time.sleep(_PAUSE_S)  # A busy loop can keep the closing thread waiting for the GIL.
         try:
             result = make(**arguments)
             if self.control is not None:

@@ -1,10 +1,12 @@
 """Runs a serving env once, in bounded time whatever it does, and keeps the evidence."""
 
+import functools
+import math
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,7 +37,7 @@ _MOST_OBSERVED_BYTES = 2**28
 class CheckRun:
     """One run of a new env.
 
-    The first six fields say how it is made, and the rest what happened.
+    The first eight fields say how it is made, and the rest what happened.
     """
 
     choose: Chooser | None
@@ -45,6 +47,9 @@ class CheckRun:
     """The API stack whose runner samples the env, or ``None`` for a fast run without RLlib."""
     batch_mode: str = "truncate_episodes"
     mask: str = MASK
+    score: Callable[[Any], Any] | None = None
+    patience_s: float = math.inf
+    """How long the factory, or any one step, may take."""
     env: ExternalEnv | None = None
     batches: list[list[SampledStep]] = field(default_factory=list)
     swallowed_logs: list[Entry] = field(default_factory=list)
@@ -56,11 +61,12 @@ class CheckRun:
     shutdown_problem: str | None = None
 
     def __post_init__(self) -> None:
+        self.patience_s = min(self.patience_s, self.timeout_s)
         self._is_over = threading.Event()
         self.log = CallLog(_MOST_CALLS, self._is_over.set)
         self.log.keeps_later_calls = self.stack is not None  # A batch may hold their steps.
 
-    @cached_property
+    @functools.cached_property
     def reported(self) -> list[ReportedEpisode]:
         return reported_episodes(self.log.entries)
 
@@ -91,9 +97,9 @@ class CheckRun:
             if (sample := self._set_up(build)) is not None:
                 assert self.env is not None
                 sampling = _start(self._sample, sample)
-                self.timed_out = not self._is_over.wait(self.timeout_s)
+                self.timed_out = not self._ends_in_time()
                 self.shutdown_problem = _shut_down(self.env, self.log)
-                sampling.join(self.timeout_s + CLOSE_LIMIT_S)  # It may still have a backlog.
+                sampling.join(self.patience_s + CLOSE_LIMIT_S)  # It may still have a backlog.
             self.log.halt()
         return self
 
@@ -110,6 +116,14 @@ class CheckRun:
         )
         return lambda: [self.batches.append(rig.sample()) for _ in range(BATCHES)]  # type: ignore[func-returns-value]
 
+    def _ends_in_time(self) -> bool:
+        deadline, steps = time.monotonic() + self.timeout_s, -1
+        while steps < self.control.num_steps and (left_s := deadline - time.monotonic()) > 0:
+            steps = self.control.num_steps
+            if self._is_over.wait(min(left_s, self.patience_s)):
+                return True
+        return False
+
     def _set_up(self, build: Callable[[], Any]) -> Callable[[], object] | None:
         """Only the factory has a time limit, since a process's first runner is slow to build."""
         built: list[Any] = []
@@ -121,14 +135,14 @@ class CheckRun:
             except BaseException as error:
                 self.error = error
 
-        _start(call_factory).join(self.timeout_s)
+        _start(call_factory).join(self.patience_s)
         if not built:
             return None
         try:
             env = require_external_env(built[0])
             if state_of(env).hook is not self.log:
                 raise ConfigurationError("The env was built before the factory was called.")
-            self._take_control(state_of(env).spaces)
+            self._take_control(env)
             sample = self.sampler_for(env)
         except ConfigurationError as error:
             self.error = error
@@ -137,14 +151,18 @@ class CheckRun:
         self.env = env
         return sample
 
-    def _take_control(self, spaces: Spaces) -> None:
+    def _take_control(self, env: ExternalEnv) -> None:
+        spaces = state_of(env).spaces
         step_bytes = max(
             sum(leaf.size * leaf.dtype.itemsize for leaf in layouts.observation.leaves)
             for layouts in spaces.layouts.values()
         )
         most_steps = max(3 * FRAGMENT_LENGTH, _MOST_OBSERVED_BYTES // step_bytes)
         control = RunControl(
-            spaces, self.choose, lambda d: d.num_steps >= most_steps or self.is_enough(d)
+            spaces,
+            self.choose,
+            lambda d: d.num_steps >= most_steps or self.is_enough(d),
+            None if self.score is None else functools.partial(self.score, env),
         )
         for entry in list(self.log.entries):  # The constructor may have started episodes.
             if entry.error is None and entry.name == "start_episode" and entry.result is not None:

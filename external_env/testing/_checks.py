@@ -1,5 +1,6 @@
 """The three checks: of a serving env, of an adapter, and of a recording."""
 
+import functools
 import inspect
 import itertools
 import numbers
@@ -16,7 +17,7 @@ from external_env.errors import ConfigurationError
 from external_env.policy.loading import load_policy
 from external_env.program import ProgramEnv
 from external_env.testing._check_run import CheckRun
-from external_env.testing._control import Chooser, RandomChooser, RunControl, following
+from external_env.testing._control import RandomChooser, RunControl, following
 from external_env.testing._probe import Probes
 from external_env.testing._recorded import read_recording
 from external_env.testing._replay import Replays
@@ -26,13 +27,15 @@ from external_env.testing._report import (
     SERVING_RULES,
     Report,
     Result,
+    Status,
+    not_exercised,
     passed,
-    require_reasons,
-    summarise,
 )
 from external_env.testing._reported import ReportedEpisode
 from external_env.testing._rules import adapter, data, endings, experiments, protocol, rewards
+from external_env.testing._rules import score as score_rule
 from external_env.testing._steps import Steps, steps_by_spaces
+from external_env.testing._summary import require_reasons, summarise
 
 _MODES = ("truncate_episodes", "complete_episodes")
 _ADAPTER_STEPS = 1000
@@ -41,8 +44,11 @@ _MOST_STEPS = 100_000
 # Unless it is told a number of steps, a check goes on for longer until so many episodes have ended.
 _ENOUGH_EPISODES = 12
 _LONGER = 8
-# A program is started anew for each experiment, so those get so many times as long.
-_SLOWER = 12
+_MOST_DELAY = 1000
+# By default a run may take this long, as long as it makes a step every so often.
+_RUN_S, _PATIENCE_S = 120.0, 10.0
+# The experiments are many runs, and together they may take so many times as long as one.
+_EXPERIMENTS = 5
 
 
 def check_serving_env(
@@ -52,9 +58,11 @@ def check_serving_env(
     policy: Any = None,
     env_config: Mapping[str, Any] | None = None,
     expect: Mapping[str, str] | None = None,
-    strict: bool = False,
+    strict: bool = True,
+    score: Callable[[Any], Any] | None = None,
+    delay: int = 0,
     stacks: Sequence[str] = ("new", "old"),
-    timeout_s: float = 10.0,
+    timeout_s: float | None = None,
     max_steps: int = 5000,
     endless: bool = False,
     mask: str = MASK,
@@ -73,10 +81,15 @@ def check_serving_env(
         policy: Chooses the actions in place of chance. It is a function from one agent's
             observation to its action, or anything that ``external-env evaluate`` takes.
         env_config: Is passed to a factory that takes an env config.
-        expect: Accepts suspect rules. It maps a rule's id to the reason why that is intended.
+        expect: Accepts suspect findings. It maps the key that a finding shows, or the id of a
+            rule with only one finding, to the reason why that is intended.
         strict: Count suspect rules as failures.
+        score: Takes the env during ``end_episode``, and returns the simulator's own score for that
+            episode, or a dict with each agent's. The returns must agree with it.
+        delay: The system's dead time: how many steps pass before an action has any effect.
         stacks: The API stacks of RLlib whose runners sample the env.
-        timeout_s: How long one run may take. All the repeated runs together get as long again.
+        timeout_s: How long one run may take. By default that is two minutes, and a loop counts as
+            stuck after 10 s without a step. The experiments together get five times as long.
         max_steps: An episode must end within about this many steps.
         endless: The episodes are not meant to end.
         mask: The key of the observation that says which actions are allowed.
@@ -91,8 +104,11 @@ def check_serving_env(
         >>> report = check_serving_env(Plant, expect={"observations-vary": "A fixed setpoint."})
         >>> report.raise_for_failures()
     """
+    patience_s, timeout_s = (_PATIENCE_S, _RUN_S) if timeout_s is None else (timeout_s, timeout_s)
     _require_arguments(make, stacks, timeout_s)
-    _require_steps(steps)
+    _require_sampling(steps, delay)
+    if not (score is None or callable(score)):
+        raise ConfigurationError("score must be a function that takes the env.")
     require_reasons(expect, SERVING_RULES)
     choose = (
         RandomChooser(mask=mask) if policy is None else following(load_policy(policy, mask=mask))
@@ -101,7 +117,10 @@ def check_serving_env(
     def build(seed: int) -> Any:
         return _loading.build_env(make, seed, env_config)
 
-    first = CheckRun(choose, sampling_limit(steps, max_steps, endless), timeout_s, mask=mask)
+    new_run = functools.partial(
+        CheckRun, choose, timeout_s=timeout_s, mask=mask, patience_s=patience_s
+    )
+    first = new_run(sampling_limit(steps, max_steps, endless), score=score)
     if first.run(lambda: build(0)).env is not None:
         require_mask(first.spaces, mask)
     findings = list(protocol.check(first))
@@ -110,12 +129,12 @@ def check_serving_env(
         is_fleet = _is_fleet(first, max_steps)
         modes = _MODES[:1] if endless or is_fleet else _MODES
         findings += [passed("episodes-fill")] * (is_fleet and first.control.num_ended > 0)
-        for run in _on_runners(lambda: build(0), choose, stacks, modes, timeout_s, max_steps):
+        for run in _on_runners(lambda: build(0), new_run, stacks, modes, max_steps):
             findings += protocol.check(run)
     if first.env is not None:
-        is_seeded = _loading.takes_seed(make) and first.error is None and not first.is_hopeless
-        findings += check_data(first, build, is_seeded=is_seeded)
-    results = summarise(SERVING_RULES, findings, expect, _location(first.env, make))
+        findings += check_data(first, build, is_seeded=_loading.takes_seed(make), delay=delay)
+    location = _location(first.env, make)
+    results = summarise(SERVING_RULES, findings, expect, location, _obstacle(first))
     return Report(results, *_seen(first.reported), strict)
 
 
@@ -131,15 +150,23 @@ def sampling_limit(
     return is_enough
 
 
-def check_data(first: CheckRun, build: Callable[[int], Any], *, is_seeded: bool) -> list[Result]:
+def check_data(
+    first: CheckRun, build: Callable[[int], Any], *, is_seeded: bool, delay: int = 0
+) -> list[Result]:
     """Applies the rules on the data to a run, and makes the experiments if it can be repeated."""
     assert first.env is not None
-    groups = _groups(first)
+    groups = _groups(first, delay)
     findings: list[Result] = []
-    if is_seeded and groups:
-        budget_s = first.timeout_s * (_SLOWER if isinstance(first.env, ProgramEnv) else 1)
-        findings += experiments.check(Replays(build, first, budget_s), groups)
-    has_effects = any(finding.rule == "actions-matter" for finding in findings)
+    if not is_seeded:
+        findings += experiments.left_out("It needs a factory with a parameter named seed.")
+    elif groups and first.error is None and not first.is_hopeless:
+        findings += experiments.check(Replays(build, first, groups, _EXPERIMENTS * first.timeout_s))
+    if first.score is not None:
+        findings += score_rule.check(first)
+    has_effects = any(
+        each.rule == "actions-matter" and each.status is not Status.NOT_EXERCISED
+        for each in findings
+    )
     findings += data.check(groups, knows_calls=True, infers_effects=not has_effects)
     if state_of(first.env).collector.episodes.timeout_s is None:
         findings += endings.check_closed(first.reported)
@@ -157,6 +184,7 @@ def check_data(first: CheckRun, build: Callable[[int], Any], *, is_seeded: bool)
             RandomChooser(is_sticky=True, mask=first.mask),
             lambda d: d.num_steps >= steps,
             first.timeout_s,
+            patience_s=first.patience_s,
         )
         if longer.run(lambda: build(0)).env and any(map(rewards.has_signal, _groups(longer))):
             settled = "rewards-present", "rewards-vary"
@@ -195,10 +223,11 @@ def check_adapter(
         probes.append(Probes(action_space))
         return _loading.build_env(wrap, 0, None, probes[-1].make)
 
-    for run in _on_runners(build, None, stacks, _MODES, timeout_s, _ADAPTER_STEPS):
+    new_run = functools.partial(CheckRun, None, timeout_s=timeout_s)
+    for run in _on_runners(build, new_run, stacks, _MODES, _ADAPTER_STEPS):
         probes[-1].retire()
         findings += [*protocol.check(run), *adapter.check(run.reported, probes[-1])]
-    return Report(summarise(ADAPTER_RULES, findings, None, _location(run.env, wrap)))
+    return Report(summarise(ADAPTER_RULES, findings, None, _location(run.env, wrap), _failure(run)))
 
 
 def check_recording(
@@ -206,15 +235,17 @@ def check_recording(
     *,
     steps: int | None = None,
     expect: Mapping[str, str] | None = None,
-    strict: bool = False,
+    strict: bool = True,
+    delay: int = 0,
 ) -> Report:
     """Applies the rules on the data to a recording, such as that of a live plant.
 
     Args:
         path: A recording's folder, or one of its files.
         steps: How many steps to read from its start. It defaults to 24,000.
-        expect: Accepts suspect rules. It maps a rule's id to the reason why that is intended.
+        expect: Accepts suspect findings, as in ``check_serving_env``.
         strict: Count suspect rules as failures.
+        delay: The system's dead time: how many steps pass before an action has any effect.
 
     Returns:
         A report with a result for each rule. A finding names its episode and step.
@@ -225,30 +256,30 @@ def check_recording(
     Example:
         >>> print(check_recording("steps"))
     """
-    _require_steps(steps)
+    _require_sampling(steps, delay)
     require_reasons(expect, DATA_RULES)
     spaces, reported, has_last_observations = read_recording(
         path, steps or _LONGER * _DEFAULT_STEPS
     )
-    groups = list(steps_by_spaces(spaces, reported, 0))
+    groups = list(steps_by_spaces(spaces, reported, 0, delay))
     findings = [*data.check(groups, knows_calls=False, infers_effects=True)]
     findings += endings.check_closed(reported)
     if not has_last_observations:
         findings = [each for each in findings if each.rule != "last-observation"]
-    results = summarise(DATA_RULES, findings, expect, str(path))
+        findings.append(not_exercised("last-observation", "The imported log has none."))
+    results = summarise(DATA_RULES, findings, expect, str(path), _too_few(reported))
     return Report(results, *_seen(reported), strict)
 
 
 def _on_runners(
     build: Callable[[], Any],
-    choose: Chooser | None,
+    new_run: Callable[..., CheckRun],
     stacks: Sequence[str],
     modes: Sequence[str],
-    timeout_s: float,
     steps: int,
 ) -> Iterator[CheckRun]:
     for stack, mode in itertools.product(stacks, modes):
-        run = CheckRun(choose, lambda d: d.num_steps > steps, timeout_s, stack, mode).run(build)
+        run = new_run(lambda d: d.num_steps > steps, stack=stack, batch_mode=mode).run(build)
         yield run
         if run.is_hopeless:
             return
@@ -260,10 +291,27 @@ def _seen(reported: Sequence[ReportedEpisode]) -> tuple[int, int]:
     return sum(len(each.steps) for each in reported), len(ended)
 
 
-def _groups(run: CheckRun) -> list[Steps]:
+def _failure(run: CheckRun) -> str:
+    has_failed = run.error is not None or run.is_hopeless
+    return "The loop did not get that far. Mend what failed first." if has_failed else ""
+
+
+def _too_few(reported: Sequence[ReportedEpisode]) -> str:
+    if (steps := _seen(reported)[0]) >= rewards.ENOUGH_STEPS:
+        return ""
+    return f"It needs at least {rewards.ENOUGH_STEPS} steps, and there were {steps}."
+
+
+def _obstacle(run: CheckRun) -> str:
+    """Returns what kept a run from exercising the rules, if anything did."""
+    slow = f"The run's time was up after {_seen(run.reported)[0]:,} steps. Raise timeout_s."
+    return _failure(run) or (slow if run.timed_out else _too_few(run.reported))
+
+
+def _groups(run: CheckRun, delay: int = 0) -> list[Steps]:
     assert run.env is not None
     window = state_of(run.env).collector.episodes.reward_window
-    return list(steps_by_spaces(run.spaces, run.reported, window))
+    return list(steps_by_spaces(run.spaces, run.reported, window, delay))
 
 
 def _is_fleet(run: CheckRun, max_steps: int) -> bool:
@@ -293,7 +341,9 @@ def _require_arguments(factory: object, stacks: Sequence[str], timeout_s: float)
         raise ConfigurationError(f"timeout_s is {timeout_s!r}. Pass seconds above 0.")
 
 
-def _require_steps(steps: Any) -> None:
+def _require_sampling(steps: Any, delay: Any) -> None:
+    if not (isinstance(delay, numbers.Integral) and 0 <= int(delay) <= _MOST_DELAY):
+        raise ConfigurationError(f"delay is {delay!r}. Pass steps, from 0 to {_MOST_DELAY:,}.")
     if steps is not None and not (
         isinstance(steps, numbers.Integral) and 0 < int(steps) <= _MOST_STEPS
     ):

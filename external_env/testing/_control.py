@@ -1,5 +1,6 @@
 """Chooses the actions of a check's runs, so that a run can be repeated or changed in one place."""
 
+import copy
 import threading
 import zlib
 from collections import Counter
@@ -73,18 +74,31 @@ class RunControl:
     Args:
         choose: Its actions replace those of whatever serves the env. ``None`` keeps those.
         is_enough: Is asked before each call whether the run should end.
+        score: Is called during each ``end_episode``, on the caller's thread.
+
+    Attributes:
+        scores: What ``score`` returned, by the episode's number.
     """
 
     def __init__(
-        self, spaces: Spaces, choose: Chooser | None, is_enough: Callable[["RunControl"], bool]
+        self,
+        spaces: Spaces,
+        choose: Chooser | None,
+        is_enough: Callable[["RunControl"], bool],
+        score: Callable[[], Any] | None = None,
     ) -> None:
         self.num_steps = self.num_ended = self.longest = self.num_started = 0
         self.steps_at_first_end: int | None = None
         self._spaces, self._choose, self._is_enough = spaces, choose, is_enough
         self._open: dict[Hashable, tuple[int, Counter[Agent]]] = {}
         self._counting = threading.Lock()
-        self.on_end: Callable[[], object] = lambda: None
-        """Is called during each ``end_episode``, on the caller's thread."""
+        self._score = score
+        self.scores: dict[int, Any] = {}
+
+    @property
+    def at_once(self) -> int:
+        """About how many episodes the loop keeps open."""
+        return self.num_started - self.num_ended + 1
 
     @property
     def has_enough(self) -> bool:
@@ -96,8 +110,9 @@ class RunControl:
                 self._open[result] = self.num_started, Counter()
                 self.num_started += 1
             elif entry.name == "end_episode":
-                self._open.pop(entry.arguments["episode_id"], None)
-                self.on_end()
+                serial, _ = self._open.pop(entry.arguments["episode_id"], (-1, None))
+                if self._score is not None:
+                    self.scores[serial] = copy.copy(self._score())
                 self.num_ended += 1
                 self.steps_at_first_end = self.steps_at_first_end or self.num_steps
             elif entry.name == "get_actions":

@@ -148,12 +148,12 @@ class _ScoringRun(CheckRun):
         self, checkpoint: Checkpoint | None, score: Callable[[Any], float], timeout_s: float
     ) -> None:
         choose = None if checkpoint else RandomChooser()
-        super().__init__(choose, lambda control: control.num_ended >= _SCORED_EPISODES, timeout_s)
-        self._checkpoint, self._score = checkpoint, score
-        self._scores: list[float] = []
+        super().__init__(
+            choose, lambda control: control.num_ended >= _SCORED_EPISODES, timeout_s, score=score
+        )
+        self._checkpoint = checkpoint
 
     def sampler_for(self, env: ExternalEnv) -> Callable[[], object]:
-        self.control.on_end = lambda: self._scores.append(float(self._score(env)))
         if self._checkpoint is None:
             return super().sampler_for(env)
         policy = load_policy(self._checkpoint, state_of(env).spaces)
@@ -162,6 +162,6 @@ class _ScoringRun(CheckRun):
     def scores(self, build: Callable[[], Any]) -> np.ndarray:
         if self.run(build).error is not None:
             raise AssertionError(f"The policy could not be scored: {self.error}") from self.error
-        if len(self._scores) < 2:
+        if len(scores := list(self.control.scores.values())) < 2:
             raise AssertionError("Fewer than two episodes ended, so the policy has no score.")
-        return np.array(self._scores[:_SCORED_EPISODES])
+        return np.array(scores[:_SCORED_EPISODES], float)

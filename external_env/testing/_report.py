@@ -1,15 +1,14 @@
 """The rules, and what a check says about each."""
 
-import dataclasses
 import enum
+import functools
 import textwrap
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from external_env._messages import nearest
-from external_env.errors import ConfigurationError, ExternalEnvError
+from external_env.errors import ExternalEnvError
 from external_env.testing._call_log import Entry, in_order
 
 _LONGEST_TRACE = 8
@@ -34,7 +33,7 @@ DATA_RULES = {
     "rewards-per-step": "a reward is for one step, and is logged once",
     "rewards-on-time": "a reward goes to the action that earned it",
     "rewards-reach-all": "every agent and every episode gets its rewards",
-    "observations-vary": "no part of the observation is constant",
+    "observations-vary": "no part of the observation is constant, or a copy of another",
     "observations-fresh": "an observation shows the state after the latest action",
     "observations-precise": "observations survive the conversion to float32",
     "last-observation": "an episode ends with the observation after its last action",
@@ -52,7 +51,8 @@ REPLAY_RULES = {
     "effects-stay-home": "an action changes its own episode and agent, not only others",
     "episodes-reset": "an episode does not inherit state from the one before",
 }
-SERVING_RULES = PROTOCOL_RULES | DATA_RULES | REPLAY_RULES
+SCORE_RULES = {"returns-match-score": "an episode's return agrees with the simulator's own score"}
+SERVING_RULES = PROTOCOL_RULES | DATA_RULES | REPLAY_RULES | SCORE_RULES
 ADAPTER_RULES = PROTOCOL_RULES | {
     "steps-match": "each step of the env is reported once",
     "observations-match": "each action is asked or logged with the latest observation",
@@ -68,9 +68,14 @@ _DESCRIPTIONS = SERVING_RULES | ADAPTER_RULES
 
 
 class Status(enum.Enum):
-    """How a rule ended. ``SUSPECT`` means that the data looks wrong, but may be intended."""
+    """How a rule ended.
+
+    ``SUSPECT`` means that the data looks wrong, and fails the check until it is mended or accepted.
+    A ``NOTE`` is worth knowing, and fails nothing.
+    """
 
     PASSED = "passed"
+    NOTE = "note"
     FAILED = "failed"
     SUSPECT = "suspect"
     NOT_EXERCISED = "not exercised"
@@ -82,13 +87,16 @@ class Result:
 
     Attributes:
         rule: The rule's id.
-        status: Unless it is ``FAILED`` or ``SUSPECT``, the next five fields are usually empty.
+        status: For ``PASSED`` and ``NOT_EXERCISED``, the next five fields are usually empty.
         expected: What the rule looked for.
         actual: What it saw instead.
         cause: The likely cause, and what to do about it.
         trace: A few calls that show it, in the order that they were made.
         location: The file and line of the call, as ``path:line``.
         accepted: The reason from ``expect`` for which a suspicion counts as passed.
+        subjects: What the rule's findings are about, such as ``observation[2]``. The key
+            ``rule:subject`` of ``expect`` accepts one of them.
+        reason: Why the rule was not exercised.
     """
 
     rule: str
@@ -99,6 +107,8 @@ class Result:
     trace: tuple[str, ...] = ()
     location: str = ""
     accepted: str = ""
+    subjects: tuple[str, ...] = ()
+    reason: str = ""
 
     def __str__(self) -> str:
         headline = f"{self.status.value:<14}{self.rule}: {_DESCRIPTIONS[self.rule]}"
@@ -108,7 +118,13 @@ class Result:
             "where": self.location,
             "trace": "\n".join(self.trace),
             "likely cause": self.cause,
+            "reason": self.reason,
         }
+        if self.status is Status.SUSPECT:
+            keys = [f"{self.rule}:{subject}" for subject in self.subjects] or [self.rule]
+            parts["to accept"] = "\n".join(keys)
+        if self.status is Status.NOTE:
+            parts = {"actual": self.actual, "advice": self.cause}
         if self.accepted:
             parts = {"actual": self.actual, "accepted": self.accepted}
         details = [
@@ -126,7 +142,7 @@ class ConformanceError(ExternalEnvError, AssertionError):
 
 
 class SuspectWarning(UserWarning):
-    """A rule found data that looks wrong, but may be intended."""
+    """A rule found data that looks wrong, in a check with ``strict=False``."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +158,7 @@ class Report:
     results: tuple[Result, ...]
     steps: int = 0
     episodes: int = 0
-    strict: bool = False
+    strict: bool = True
 
     @property
     def suspects(self) -> list[Result]:
@@ -161,7 +177,7 @@ class Report:
         return not self.failures
 
     def raise_for_failures(self) -> None:
-        """Raises ``ConformanceError`` unless the report is ``ok``. Suspect rules give warnings."""
+        """Raises ``ConformanceError`` unless it is ``ok``. Other suspect rules give warnings."""
         if self.failures:
             raise ConformanceError("\n".join(map(str, self.failures)))
         for result in self.suspects:
@@ -183,63 +199,47 @@ class Report:
             lines.append(f"Saw {self.steps:,} steps, and the ends of {self.episodes:,} episodes.")
         if self.suspects:
             lines.append(
-                "A suspect rule counts as a failure, because the check is strict."
-                if self.strict
-                else "If what a suspect rule found is intended, accept it with its id and a reason."
+                "A suspect rule fails the check. "
+                * self.strict
+                + "If what it found is intended, accept that with expect={KEY: REASON}, or "
+                "--expect KEY=REASON."
             )
-        return "\n".join([*lines, ", ".join(f"{counts[s]} {s.value}" for s in Status)])
+        return "\n".join(
+            [
+                *lines,
+                ", ".join(
+                    f"{counts[s]} {s.value}" for s in Status if counts[s] or s is not Status.NOTE
+                ),
+            ]
+        )
 
 
 def passed(rule: str) -> Result:
     return Result(rule, Status.PASSED)
 
 
-def failed(
-    rule: str, expected: str, actual: str, cause: str, calls: Iterable[Entry] = (), at: str = ""
+def not_exercised(rule: str, reason: str) -> Result:
+    return Result(rule, Status.NOT_EXERCISED, reason=reason)
+
+
+def finding(
+    status: Status,
+    rule: str,
+    expected: str,
+    actual: str,
+    cause: str,
+    calls: Iterable[Entry] = (),
+    at: str = "",
+    subject: str = "",
 ) -> Result:
-    """Describes a failure. Its location is that of the last call named ``at``, or of the last."""
+    """Its location is that of the last call named ``at``, or of the last call."""
     entries = in_order(calls)[-_LONGEST_TRACE:]
     located = sorted((e for e in entries if e.location), key=lambda entry: entry.name == at)
-    location = located[-1].location if located else ""
-    return Result(rule, Status.FAILED, expected, actual, cause, tuple(map(str, entries)), location)
+    location, trace = located[-1].location if located else "", tuple(map(str, entries))
+    subjects = (subject,) if subject else ()
+    return Result(rule, status, expected, actual, cause, trace, location, subjects=subjects)
 
 
-def suspect(
-    rule: str, expected: str, actual: str, cause: str, calls: Iterable[Entry] = (), at: str = ""
-) -> Result:
-    result = failed(rule, expected, actual, cause, calls, at)
-    return dataclasses.replace(result, status=Status.SUSPECT)
-
-
-def require_reasons(expect: Mapping[str, str] | None, rules: Mapping[str, str]) -> None:
-    if expect is not None and not isinstance(expect, Mapping):
-        raise ConfigurationError("expect must be a dict from a rule's id to the reason.")
-    for rule, reason in (expect or {}).items():
-        if rule not in rules:
-            raise ConfigurationError(f"There is no rule {rule!r}.{nearest(rule, rules)}")
-        if not (isinstance(reason, str) and reason.strip()):
-            raise ConfigurationError(f"Give the reason why {rule!r} is expected, as a sentence.")
-
-
-def summarise(
-    rules: Mapping[str, str],
-    findings: Sequence[Result],
-    expect: Mapping[str, str] | None = None,
-    default_location: str = "",
-) -> tuple[Result, ...]:
-    """Keeps each rule's worst finding, and of those the one with the shortest trace."""
-    severity = [Status.FAILED, Status.SUSPECT, Status.PASSED]
-
-    def verdict(rule: str) -> Result:
-        worst = min(
-            (finding for finding in findings if finding.rule == rule),
-            key=lambda finding: (severity.index(finding.status), len(finding.trace)),
-            default=Result(rule, Status.NOT_EXERCISED),
-        )
-        if worst.actual and not worst.location:
-            worst = dataclasses.replace(worst, location=default_location)
-        if worst.status is Status.SUSPECT and expect and rule in expect:
-            return dataclasses.replace(worst, status=Status.PASSED, accepted=expect[rule])
-        return worst
-
-    return tuple(map(verdict, rules))
+failed = functools.partial(finding, Status.FAILED)
+suspect = functools.partial(finding, Status.SUSPECT)
+note = functools.partial(finding, Status.NOTE)

@@ -52,6 +52,8 @@ class ReportedEpisode:
     agent: Any = None
     steps: list[ReportedStep] = field(default_factory=list)
     early_rewards: list[Entry] = field(default_factory=list)
+    late_requests: list[Entry] = field(default_factory=list)
+    """Calls that ask for this agent's action after it has left."""
     end: Entry | None = None
     is_marked_done: bool = False
     has_left: bool = False
@@ -85,6 +87,8 @@ class ReportedEpisode:
         """``observation`` is ``None`` if the call is about other agents."""
         is_last = self.is_marked_done or entry.name == "end_episode"
         waits = self.is_marked_truncated and entry.name != "end_episode"
+        if self.has_left and observation is not None and entry.name != "end_episode":
+            self.late_requests.append(entry)
         if self.has_left or (observation is None and (waits or not is_last)):
             return
         if self.steps:

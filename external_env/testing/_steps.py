@@ -1,5 +1,6 @@
 """Reported steps as arrays, with the statistics and predictions that the data rules share."""
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -7,40 +8,59 @@ from typing import Any
 
 import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures
 
 from external_env._spaces.layout import Layout, Leaf
+from external_env._spaces.sampling import is_mask
 from external_env._spaces.spaces import Layouts, Spaces
 from external_env.testing._call_log import Entry
-from external_env.testing._reported import ReportedEpisode
+from external_env.testing._reported import ReportedEpisode, ReportedStep
 
 # Of a larger array, such as an image, so many evenly spread numbers stand for the whole.
 MOST_COLUMNS = 32
-_MOST_ROWS_TO_FIT = 3000
+LONGEST_DELAY = 12
+_MOST_ROWS_TO_FIT = 1500
+_MOST_COLUMNS_TO_SQUARE = 24
 
 
 class Columns:
-    """Turns the values of a space into rows of float64, exactly as the loop passed them."""
+    """Turns the values of a space into rows of float64, exactly as the loop passed them.
 
-    def __init__(self, layout: Layout) -> None:
+    Args:
+        values: Of a large array, only places at which these differ are chosen.
+    """
+
+    def __init__(self, layout: Layout, values: Sequence[Any]) -> None:
         self._layout = layout
-        self._picks = [
-            np.linspace(0, leaf.size - 1, min(leaf.size, MOST_COLUMNS)).astype(int)
-            for leaf in layout.leaves
-        ]
         self.leaves: list[Leaf] = []
         self.labels: list[str] = []
-        for leaf, picks in zip(layout.leaves, self._picks, strict=True):
+        self.size = sum(leaf.size for leaf in layout.leaves)
+        first, varies = self.flat(values[0]), np.zeros(self.size, bool)
+        for value in values if self.size > MOST_COLUMNS else ():
+            varies |= self.flat(value) != first
+        start, places = 0, []
+        for leaf in layout.leaves:
+            picks, own = np.arange(leaf.size), varies[start : start + leaf.size]
+            if leaf.size > MOST_COLUMNS:
+                picks = picks[own] if own.any() else picks
+                picks = picks[:: math.ceil(len(picks) / MOST_COLUMNS)]
             self.leaves += [leaf] * len(picks)
-            places = [list(map(int, np.unravel_index(i, leaf.shape))) for i in picks]
-            self.labels += [f"{layout.label(leaf.path)}{place or ''}" for place in places]
+            self.labels += [label_of(layout, leaf, np.unravel_index(i, leaf.shape)) for i in picks]
+            places.append(start + picks)
+            start += leaf.size
+        self.places = np.concatenate(places)
+        """Where each column is in a ``flat`` value."""
+
+    def flat(self, value: Any) -> np.ndarray:
+        return np.concatenate([np.asarray(x, float).ravel() for x in self._layout.split(value)])
 
     def read(self, values: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
         """Returns a row for each value, and a checksum of each whole value."""
         rows, checksums = np.empty((len(values), len(self.labels))), np.empty(len(values), int)
-        for i, value in enumerate(values):
-            parts = [np.asarray(part, float).ravel() for part in self._layout.split(value)]
-            rows[i] = np.concatenate([p[own] for p, own in zip(parts, self._picks, strict=True)])
-            checksums[i] = zlib.crc32(b"".join(part.tobytes() for part in parts))
+        for i, flat in enumerate(map(self.flat, values)):
+            rows[i], checksums[i] = flat[self.places], zlib.crc32(flat.tobytes())
         return rows, checksums
 
 
@@ -48,14 +68,17 @@ class Steps:
     """The complete steps of the agents that share their spaces. Each array has a row for each.
 
     The rows of one trajectory, which is one agent's part in one episode, are consecutive.
+
+    Args:
+        window: The env's ``reward_window``.
+        delay: The dead time that the user has declared, in steps.
     """
 
-    def __init__(self, layouts: Layouts, trajectories: list[ReportedEpisode], window: int) -> None:
-        # The last steps of an open episode may still be waiting for late rewards.
-        kept = [
-            each.complete_steps[: None if each.has_left or not window else -window]
-            for each in trajectories
-        ]
+    def __init__(
+        self, layouts: Layouts, trajectories: list[ReportedEpisode], window: int, delay: int
+    ) -> None:
+        self.layouts, self.delay = layouts, delay
+        kept = [_settled(each, window) for each in trajectories]
         self.trajectories = [each for each, own in zip(trajectories, kept, strict=True) if own]
         self.steps = [step for own in kept for step in own]
         self.lengths = np.array([len(own) for own in kept if own], int)
@@ -63,18 +86,24 @@ class Steps:
         self.first_rows = self.last_rows - self.lengths + 1
         self.owner = np.repeat(np.arange(len(self.lengths)), self.lengths)
         self.t = np.arange(len(self.steps)) - self.first_rows[self.owner]
-        self.columns, self.action_columns = Columns(layouts.observation), Columns(layouts.action)
-        self.observations, self.checksums = self.columns.read([s.observation for s in self.steps])
-        self.next_observations, self.next_checksums = self.columns.read(
-            [step.next_observation for step in self.steps]
+        before, after, actions = zip(
+            *((step.observation, step.next_observation, step.action) for step in self.steps),
+            strict=True,
         )
-        self.actions, self.action_ids = self.action_columns.read([s.action for s in self.steps])
+        self.columns = Columns(layouts.observation, [*before, *after])
+        self.action_columns = Columns(layouts.action, actions)
+        self.observations, self.checksums = self.columns.read(before)
+        self.next_observations, self.next_checksums = self.columns.read(after)
+        self.actions, self.action_ids = self.action_columns.read(actions)
+        self.is_mask = np.array([is_mask(leaf) for leaf in self.columns.leaves])
         self.rewards = np.array([step.reward for step in self.steps])
         self.num_reward_calls = np.array([len(reward_calls(step.entries)) for step in self.steps])
         self.is_logged = np.array([step.is_logged for step in self.steps], bool)
         self.has_ended = np.array([each.has_left for each in self.trajectories], bool)
         self.is_cut = np.array([e.has_left and e.is_truncated for e in self.trajectories], bool)
         self.is_final = (self.t == self.lengths[self.owner] - 1) & self.has_ended[self.owner]
+        self.is_midway = (self.t > 0) & ~self.is_final
+        """A last step may hold a prize or a penalty, which would outweigh all other rewards."""
         self.changes = self.next_observations - self.observations
         self.repeats = self.checksums == self.next_checksums
 
@@ -109,29 +138,80 @@ class Steps:
         return np.asarray(np.array(counts) > max(20, 0.05 * len(self)))
 
     @cached_property
+    def is_echo(self) -> np.ndarray:
+        """For each column, whether it only shows a recent action: copied, scaled or one-hot."""
+        found = np.zeros(len(self.columns.labels), bool)
+        for lag in range(LONGEST_DELAY):
+            if (rows := (self.t >= lag) & ~self.is_final).sum() < 50:
+                break
+            values = self.next_observations[rows]
+            is_varied = (values != np.median(values, axis=0)).mean(axis=0) > 0.02
+            for actions in self.previous(self.actions, lag)[rows].T:
+                # Sorted by that action, such a column rises and falls at most once. The rows'
+                # own order must not decide between equal actions.
+                order = np.lexsort([np.sin(np.arange(len(actions))), actions])
+                variation = np.abs(np.diff(values[order], axis=0)).sum(axis=0)
+                found |= is_varied & (variation <= 2.01 * np.ptp(values, axis=0))
+        return found
+
+    @cached_property
+    def is_paid_only_at_the_end(self) -> bool:
+        return not self.rewards[~self.is_final].any()
+
+    @cached_property
+    def successors(self) -> np.ndarray:
+        """Has a row for each ended trajectory: its number, and that of its agent's next one."""
+        starts = [
+            (self.steps[row].entries[0].order, False, i) for i, row in enumerate(self.first_rows)
+        ]
+        ends = [
+            (self.steps[self.last_rows[i]].entries[-1].order, True, int(i))
+            for i in np.flatnonzero(self.has_ended)
+        ]
+        waiting: dict[object, list[int]] = {}
+        pairs = []
+        for _, is_end, i in sorted(starts + ends):
+            queue = waiting.setdefault(self.trajectories[i].agent, [])
+            if is_end:
+                queue.append(i)
+            elif queue:
+                pairs.append((queue.pop(0), i))
+        return np.array(pairs, int).reshape(-1, 2)
+
+    @property
+    def seams(self) -> tuple[np.ndarray, np.ndarray]:
+        """The last rows of the trajectories that have a successor, and its first rows."""
+        return self.last_rows[self.successors[:, 0]], self.first_rows[self.successors[:, 1]]
+
+    @cached_property
     def transitions(self) -> np.ndarray:
         """All that a step's reward can depend on, if the observation shows the whole state."""
         return np.hstack([self.observations, self.actions, self.next_observations, self.changes])
 
-    def previous(self, values: np.ndarray) -> np.ndarray:
-        """Returns each step's predecessor's row. That of a first step has no meaning."""
-        return np.roll(values, 1, axis=0)
+    def previous(self, values: np.ndarray, lag: int = 1) -> np.ndarray:
+        """Returns the row of ``lag`` steps earlier. It has no meaning where ``t`` is less."""
+        return np.roll(values, lag, axis=0)
 
-    def predict(self, inputs: np.ndarray, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Predicts every target with a forest fitted on those ``rows`` in the other half."""
+    def predict(
+        self, inputs: np.ndarray, targets: np.ndarray, rows: np.ndarray, *, smooth: bool = False
+    ) -> np.ndarray:
+        """Predicts every target with a model fitted on those ``rows`` in the other half.
+
+        The model is a forest, or with ``smooth`` a quadratic, which also extrapolates.
+        """
         agents = np.unique([repr(each.agent) for each in self.trajectories], return_inverse=True)[1]
         inputs = np.column_stack([standardised(inputs), agents[self.owner]])
         # Whole episodes go to one half, so that each half has steps of every agent.
         episodes = np.unique([each.serial for each in self.trajectories], return_inverse=True)[1]
-        groups = episodes[self.owner] if episodes.max() >= 19 else np.arange(len(self)) // 25
+        groups = episodes[self.owner] if episodes.max() >= 7 else np.arange(len(self)) // 25
         half = groups % 2 == 0
         predictions = np.zeros(targets.shape)
         for own in half, ~half:
-            fitted = np.flatnonzero(rows & ~own)[: _MOST_ROWS_TO_FIT // 2]
-            if len(fitted) and own.any():
-                forest = ExtraTreesRegressor(16, min_samples_leaf=2, random_state=0)
+            fitted = np.random.default_rng(0).permutation(np.flatnonzero(rows & ~own))
+            if len(fitted := fitted[:_MOST_ROWS_TO_FIT]) and own.any():
+                model = _model(inputs.shape[1], smooth=smooth)
                 known = targets[fitted] if targets[0].size > 1 else targets[fitted].ravel()
-                predicted = forest.fit(inputs[fitted], known).predict(inputs[own])
+                predicted = model.fit(inputs[fitted], known).predict(inputs[own])
                 predictions[own] = predicted.reshape(predictions[own].shape)
         return predictions
 
@@ -143,16 +223,31 @@ class Steps:
         return np.where(variances > 0, errors / np.maximum(variances, 1e-300), 1.0)
 
 
+def _model(columns: int, *, smooth: bool) -> Any:
+    if not smooth:
+        return ExtraTreesRegressor(16, min_samples_leaf=2, random_state=0)
+    return make_pipeline(PolynomialFeatures(1 + (columns <= _MOST_COLUMNS_TO_SQUARE)), Ridge(1e-3))
+
+
 def steps_by_spaces(
-    spaces: Spaces, reported: list[ReportedEpisode], window: int
+    spaces: Spaces, reported: list[ReportedEpisode], window: int, delay: int
 ) -> Iterator[Steps]:
     groups: dict[Layouts, list[ReportedEpisode]] = {}
     for each in reported:
         if each.steps:
             groups.setdefault(spaces.layouts[spaces.key(each.agent)], []).append(each)
     for layouts, own in groups.items():
-        if len(steps := Steps(layouts, own, window)):
-            yield steps
+        if any(_settled(each, window) for each in own):
+            yield Steps(layouts, own, window, delay)
+
+
+def _settled(trajectory: ReportedEpisode, window: int) -> list[ReportedStep]:
+    """The last steps of an open episode may still be waiting for late rewards."""
+    return trajectory.complete_steps[: None if trajectory.has_left or not window else -window]
+
+
+def label_of(layout: Layout, leaf: Leaf, place: Sequence[Any]) -> str:
+    return f"{layout.label(leaf.path)}{list(map(int, place)) or ''}"
 
 
 def reward_calls(entries: list[Entry]) -> list[Entry]:
@@ -168,3 +263,9 @@ def standardised(values: np.ndarray) -> np.ndarray:
     """The forest computes in float32, which would lose small changes of large numbers."""
     deviations = values.std(axis=0)
     return np.asarray((values - values.mean(axis=0)) / np.where(deviations > 0, deviations, 1))
+
+
+def linear_residuals(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Returns what is left of the targets after a least-squares fit."""
+    inputs = np.column_stack([standardised(inputs), np.ones(len(inputs))])
+    return np.asarray(targets - inputs @ np.linalg.lstsq(inputs, targets, rcond=None)[0])

@@ -75,4 +75,4 @@ def _conclude(report: Report, rule: str) -> None:
     if result.status is Status.SUSPECT:
         warnings.warn(str(result), SuspectWarning, stacklevel=1)
     if result.status is Status.NOT_EXERCISED:
-        pytest.skip(f"{rule} was not exercised")
+        pytest.skip(f"{rule} was not exercised. {result.reason}")

@@ -50,7 +50,7 @@ def test_bad_arguments_get_one_line(command, arguments, message):
     assert_one_line(command("check", *arguments.split()), message)
 
 
-def test_a_recording_is_checked_and_suspects_fail_if_strict(command, tmp_path):
+def test_a_recording_is_checked_and_suspects_fail_by_default(command, tmp_path):
     class Flat(ExternalEnv):
         def run(self):
             for n in range(40):
@@ -62,8 +62,7 @@ def test_a_recording_is_checked_and_suspects_fail_if_strict(command, tmp_path):
     record_only(Flat(Discrete(2), Box(0, 99, (1,)), record_to=tmp_path / "steps"))
     accept = ["--expect", "rewards-present=They are joined in later."]
     results = [
-        command("check", "--recording", "steps", *more)
-        for more in ([], ["--strict"], ["--strict", *accept])
+        command("check", "--recording", "steps", *more) for more in (["--no-strict"], [], accept)
     ]
     assert [result.returncode for result in results] == [0, 1, 0]
     assert "suspect       rewards-present" in results[0].stdout

@@ -52,7 +52,7 @@ def test_many_agents_and_late_actions_draw_no_finding(fault, spaces):
     assert report["one-call-per-step"].status is Status.PASSED
 
 
-@pytest.mark.extended("ignores-actions", "pays-nothing")
+@pytest.mark.extended("ignores-actions", "pays-nothing", "team-ignores-b")
 @pytest.mark.parametrize("fault", ["team-ignores-b", "pays-nothing", "ignores-actions"])
 def test_a_finding_names_the_call_and_the_episode(fault):
     report = checked(fault, TEAM if "team" in fault else SPACES)

@@ -9,53 +9,62 @@ from external_env.testing import Status
 from external_env.testing._check_run import CheckRun
 from external_env.testing._checks import check_data, sampling_limit
 from external_env.testing._control import RandomChooser
-from external_env.testing._report import REPLAY_RULES
+from external_env.testing._report import REPLAY_RULES, SERVING_RULES
 from external_env.testing._rules import protocol
+from external_env.testing._summary import summarise
 from tests.testing.corpus import MISTAKES, correct_loops, wrong_loops
+from tests.testing.systems import SYSTEMS, WRONG
 
 _FOUND_BY_REPLAY = {*REPLAY_RULES, "actions-matter", "actions-on-time", "rewards-on-time"}
 
 
 def is_found(make, mistake, seed):
+    """Unusual sizes are only worth a note, since training scales them."""
     rules = set(MISTAKES[mistake].split())
-    return bool(findings(make, seed, replays=bool(rules & _FOUND_BY_REPLAY)).keys() & rules)
+    own = results(make, seed, replays=bool(rules & _FOUND_BY_REPLAY))
+    wanted = (Status.NOTE,) if rules == {"scales-learnable"} else (Status.FAILED, Status.SUSPECT)
+    return any(own[rule].status in wanted for rule in rules)
 
 
-def findings(make, seed, *, replays=True):
-    """Returns what is failed or suspect, by rule. It leaves out RLlib's runners, to save time."""
+def results(make, seed, *, replays=True, score=None, delay=0):
+    """Returns each rule's result. It leaves out RLlib's runners, to save time."""
 
     def build(own_seed):
         return make(seed=10 * seed + own_seed)
 
-    first = CheckRun(RandomChooser(seed), sampling_limit(None, 5000, False), 60).run(
-        lambda: build(0)
-    )
-    results = [
-        *protocol.check(first),
-        *check_data(first, build, is_seeded=replays and not first.error),
-    ]
-    return {each.rule: each for each in results if each.status is not Status.PASSED}
+    first = CheckRun(RandomChooser(seed), sampling_limit(None, 5000, False), 60, score=score)
+    first.run(lambda: build(0))
+    found = [*protocol.check(first), *check_data(first, build, is_seeded=replays, delay=delay)]
+    return {each.rule: each for each in summarise(SERVING_RULES, found)}
+
+
+def findings(make, seed, **options):
+    """Returns what would fail the check, by rule."""
+    own = results(make, seed, **options).values()
+    return {each.rule: each for each in own if each.status in (Status.FAILED, Status.SUSPECT)}
+
+
+def of_system(name, mistake, seed):
+    return findings(SYSTEMS[name].factory(mistake), seed, **SYSTEMS[name].options)
 
 
 def main(seeds):
     is_good = True
     for seed in seeds:
-        wrong, correct = wrong_loops(), correct_loops()
-        missed = [name for name, make in wrong.items() if not is_found(make, name[1], seed)]
-        alarms = {name: found for name, make in correct.items() if (found := findings(make, seed))}
-        failed = [
-            n for n, f in alarms.items() if any(r.status is Status.FAILED for r in f.values())
-        ]
+        wrong = {name: is_found(make, name[1], seed) for name, make in wrong_loops().items()}
+        for name, mistake in WRONG:
+            rule, _ = SYSTEMS[name].mistakes[mistake]
+            wrong[name, mistake] = rule in of_system(name, mistake, seed)
+        missed = [name for name, is_seen in wrong.items() if not is_seen]
         print(f"seed {seed}: {len(wrong) - len(missed)} of {len(wrong)} wrong loops found")
-        print(f"  missed: {missed}")
-        print(
-            f"  of {len(correct)} correct loops, {len(failed)} failed and {len(alarms)} had "
-            "findings"
-        )
+        print(f"  missed: {missed}", flush=True)
+        correct = {name: findings(make, seed) for name, make in correct_loops().items()}
+        correct |= {name: of_system(name, None, seed) for name in SYSTEMS}
+        alarms = {name: found for name, found in correct.items() if found}
+        print(f"  {len(alarms)} of {len(correct)} correct loops had findings")
         for name, found in alarms.items():
             print(f"  {name}: { {rule: each.actual for rule, each in found.items()} }", flush=True)
-        is_good &= len(missed) <= 0.1 * len(wrong) and len(alarms) <= 0.05 * len(correct)
-        is_good &= not failed
+        is_good &= len(missed) <= 0.1 * len(wrong) and not alarms
     return is_good
 
 

@@ -164,9 +164,10 @@ def test_an_adapter_can_be_checked_with_other_actions():
 
 def test_a_real_simulator_passes():
     def make(seed):
-        return PartOffPolicyServing(gym.make("Pendulum-v1", max_episode_steps=50), 0.5, seed=seed)
+        env = gym.wrappers.RecordEpisodeStatistics(gym.make("Pendulum-v1", max_episode_steps=50))
+        return PartOffPolicyServing(env, 0.5, seed=seed)
 
-    report = check_serving_env(make, timeout_s=60)
+    report = check_serving_env(make, score=lambda serving: serving.env.return_queue[-1])
     assert rules_with(report, Status.PASSED) == list(SERVING_RULES), str(report)
     assert report.steps >= 3000
 
@@ -224,7 +225,10 @@ def test_late_rewards_need_a_window_that_is_wide_enough(window, failed):
 
 def test_endless_episodes_can_be_declared():
     report = check_serving_env(
-        lambda: SimpleServing(MockEnv(10**9)), endless=True, timeout_s=60, steps=200
+        lambda: SimpleServing(gym.make("Pendulum-v1", -1), seed=0),
+        endless=True,
+        timeout_s=60,
+        steps=200,
     )
     assert report.ok
     assert report["episodes-fill"].status is Status.NOT_EXERCISED

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import time
 
+import numpy as np
 import pytest
 
 from external_env import ConfigurationError
@@ -21,6 +23,7 @@ from tests.testing import corpus
 from tests.testing.corpus import MISTAKES, Loop, correct_loops, wrong_loops
 from tests.testing.power import findings, is_found
 from tests.testing.simulators import Drone, Picker, Tank
+from tests.testing.systems import SYSTEMS
 
 pytestmark = pytest.mark.slow
 
@@ -68,20 +71,68 @@ def test_a_loop_without_rewards_fails():
     ]
 
 
-def test_a_suspect_warns_fails_if_strict_and_can_be_accepted():
+def test_a_suspect_fails_by_default_and_can_be_accepted():
     report = quick_check(Tank, "logs the total")
     (result,) = report.suspects
-    assert (result.rule, report.ok, len(result.trace) > 2) == ("rewards-per-step", True, True)
+    assert (result.rule, report.ok, len(result.trace) > 2) == ("rewards-per-step", False, True)
     path, line = result.location.rsplit(":", 1)
     assert path == corpus.__file__
     assert "self.log_returns(" in inspect.getsourcelines(corpus)[0][int(line) - 1]
     assert "Saw 400 steps" in str(report)
-    with pytest.warns(SuspectWarning, match="running total"):
-        report.raise_for_failures()
     with pytest.raises(ConformanceError):
-        quick_check(Tank, "logs the total", strict=True).raise_for_failures()
-    accepted = quick_check(Tank, "logs the total", strict=True, expect={result.rule: "It is wear."})
+        report.raise_for_failures()
+    with pytest.warns(SuspectWarning, match="running total"):
+        quick_check(Tank, "logs the total", strict=False).raise_for_failures()
+    accepted = quick_check(Tank, "logs the total", expect={result.rule: "It is wear."})
     assert (accepted.ok, accepted.suspects, "It is wear." in str(accepted)) == (True, [], True)
+
+
+@pytest.mark.parametrize(
+    ("constants", "key", "left"),
+    [
+        ([2], "observations-vary", ()),
+        ([2], "observations-vary:observation[2]", ()),
+        ([0, 2], "observations-vary:observation[2]", ("observation[0]",)),
+        ([0, 2], "observations-vary", ("observation[0]", "observation[2]")),
+    ],
+)
+def test_expect_accepts_only_what_it_names(constants, key, left):
+    class Stuck(Tank):
+        def observe(self):
+            return np.where(np.isin(range(3), constants), 0.5, super().observe())
+
+    result = quick_check(Stuck, expect={key: "It is fixed."})["observations-vary"]
+    assert (result.subjects if result.status is Status.SUSPECT else ()) == left
+    assert bool(result.accepted) == (not left)
+
+
+def test_a_note_fails_nothing():
+    report = quick_check(Tank, "has huge rewards")
+    assert (report.ok, report["scales-learnable"].status) == (True, Status.NOTE)
+
+
+def test_each_rule_that_was_not_exercised_says_why():
+    report = quick_check(Tank)
+    reasons = {each.rule: each.reason for each in report if each.status is Status.NOT_EXERCISED}
+    assert "a parameter named seed" in reasons["seed-repeats"]
+    assert "Pass score" in reasons["returns-match-score"]
+    assert all(reason and reason in str(report) for reason in reasons.values())
+
+
+def test_a_slow_loop_gets_its_steps_as_long_as_it_makes_progress():
+    class Slow(Tank):
+        def advance(self, action, rng):
+            time.sleep(0.01)
+            return super().advance(action, rng)
+
+    run = CheckRun(RandomChooser(), lambda control: control.num_steps >= 250, 120, patience_s=2)
+    assert (run.run(lambda: Loop(Slow)).timed_out, run.control.num_steps >= 250) == (False, True)
+
+
+def test_dead_time_is_a_note_without_a_seed_too():
+    report = check_serving_env(lambda: SYSTEMS["pipe"].make(None, 0), stacks=["new"])
+    assert (report.ok, report["actions-on-time"].status) == (True, Status.NOTE)
+    assert "delay=3" in report["actions-on-time"].cause
 
 
 def test_a_failure_cannot_be_accepted():
@@ -114,6 +165,8 @@ def test_a_policy_and_an_env_config_reach_the_env():
     [
         ({"expect": {"reward-vary": "Why not."}}, "Did you mean 'rewards-vary'"),
         ({"expect": {"rewards-vary": ""}}, "Give the reason"),
+        ({"delay": -1}, "delay is -1"),
+        ({"score": 3}, "score must be a function"),
         ({"steps": 0}, "steps is 0"),
         ({"steps": 10**9}, "from 1 to 100,000"),
     ],

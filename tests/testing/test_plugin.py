@@ -1,8 +1,9 @@
+import gymnasium as gym
 import pytest
 
 from external_env.testing import AdapterSuite, ServingEnvSuite, assert_learns
 from external_env.testing._report import ADAPTER_RULES, SERVING_RULES
-from mock_envs import BanditEnv, MockEnv, SlowEnv, WithheldRewards
+from mock_envs import BanditEnv, SlowEnv, WithheldRewards
 from serving_adapters import PartOffPolicyServing, SimpleServing
 
 pytestmark = pytest.mark.slow
@@ -17,10 +18,10 @@ class TestAsUsersWouldCheckAnAdapter(AdapterSuite):
 
 class TestAsUsersWouldCheckAServingEnv(ServingEnvSuite):
     options = {"stacks": ["old"], "timeout_s": 60, "steps": 200}  # noqa: RUF012
-    episode_length = 5
+    name = "CartPole-v1"
 
     def make(self):
-        return PartOffPolicyServing(MockEnv(self.episode_length), 0.5, seed=0)
+        return PartOffPolicyServing(gym.make(self.name), 0.5, seed=0)
 
 
 def test_merely_installed_the_plugin_imports_nothing_heavy(pytester):

@@ -4,38 +4,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from external_env.testing._report import Result, failed, passed, suspect
+from external_env.testing._report import Result, failed, note, passed, suspect
 from external_env.testing._reported import ReportedEpisode
-from external_env.testing._steps import Steps, share
+from external_env.testing._steps import Steps, linear_residuals, share
 
 _AT = "end_episode"
 _FEWEST_ENDINGS = 4
+_LONG_STANDSTILL = 12
 
 
 def check(steps: Steps) -> Iterator[Result]:
     if steps.has_ended.sum() >= _FEWEST_ENDINGS and (~steps.is_final).sum() >= 20:
         yield _repeated(steps) or _foreign(steps) or passed("last-observation")
-        yield _limit_terminates(steps) or _end_truncates(steps) or passed("time-limit-truncates")
-
-
-def successors(steps: Steps) -> list[tuple[int, int]]:
-    """Pairs each ended trajectory with the one that took its place: the same agent's next start."""
-    events = [
-        (each.steps[0].entries[0].order, False, i) for i, each in enumerate(steps.trajectories)
-    ]
-    events += [
-        (steps.steps[steps.last_rows[i]].entries[-1].order, True, int(i))
-        for i in np.flatnonzero(steps.has_ended)
-    ]
-    waiting: dict[object, list[int]] = {}
-    pairs = []
-    for _, is_end, i in sorted(events):
-        queue = waiting.setdefault(steps.trajectories[i].agent, [])
-        if is_end:
-            queue.append(i)
-        elif queue:
-            pairs.append((queue.pop(0), i))
-    return pairs
+        found = _clock_runs_on(steps) or _limit_terminates(steps) or _end_truncates(steps)
+        yield found or passed("time-limit-truncates")
+        yield from _played_on(steps)
 
 
 def _repeated(steps: Steps) -> Result | None:
@@ -63,16 +46,15 @@ def _repeated(steps: Steps) -> Result | None:
 
 def _foreign(steps: Steps) -> Result | None:
     """Finds a last observation that was read after the simulator had been reset."""
-    pairs = np.array(successors(steps), int).reshape(-1, 2)
-    last_rows, first_rows = steps.last_rows[pairs[:, 0]], steps.first_rows[pairs[:, 1]]
-    is_next_start = len(pairs) >= 3 and (
+    last_rows, first_rows = steps.seams
+    is_next_start = len(first_rows) >= 3 and (
         share(steps.next_checksums[last_rows] == steps.checksums[first_rows]) > 0.9
     )
     # A plant that just goes on starts each episode where the last one ended, but without a jump.
     is_cut = steps.is_cut[steps.owner]
-    if is_next_start and (_jumps(steps, steps.is_final) or _ends_at_any_time(steps)):
+    if is_next_start and (jumps(steps, steps.is_final) or _ends_at_any_time(steps)):
         actual = "the first observation of the next episode"
-    elif _jumps(steps, steps.is_final & is_cut):
+    elif jumps(steps, steps.is_final & is_cut):
         actual = "a jump at the time limit that no other step makes"
     else:
         return None
@@ -87,10 +69,10 @@ def _foreign(steps: Steps) -> Result | None:
     )
 
 
-def _jumps(steps: Steps, finals: np.ndarray) -> bool:
-    """Whether the last steps' outcomes are unlike those of other steps from like states."""
-    inner, count = ~steps.is_final, finals.sum()
-    columns = np.flatnonzero(steps.changes.any(axis=0) & ~steps.is_clock)
+def jumps(steps: Steps, finals: np.ndarray) -> bool:
+    """Whether these steps' outcomes are unlike those of other steps from like states."""
+    inner, count = ~steps.is_final & ~finals, finals.sum()
+    columns = np.flatnonzero(steps.changes.any(axis=0) & ~steps.is_clock & ~steps.is_mask)
     if count < 3 or not len(columns):
         return False
     changes = steps.changes[:, columns] / np.abs(steps.changes[:, columns]).max(axis=0)
@@ -111,6 +93,22 @@ def _ends_at_any_time(steps: Steps) -> bool:
     return len(np.unique(lengths)) > 2
 
 
+def _clock_runs_on(steps: Steps) -> Result | None:
+    """Finds a limit that the first episodes use up, so that every later one is cut at once."""
+    is_cut_at_once = (steps.is_cut & (steps.lengths == 1))[steps.has_ended]
+    first = int(is_cut_at_once.argmax())
+    if not first or is_cut_at_once.sum() < 20 or not is_cut_at_once[first:].mean() > 0.95:
+        return None
+    return suspect(
+        "time-limit-truncates",
+        "a time limit for each episode",
+        f"after the first {first}, {is_cut_at_once.sum():,} episodes are cut after one step",
+        "The counter of steps is not set back to 0 when an episode starts.",
+        steps.calls(steps.last_rows[steps.has_ended][first]),
+        _AT,
+    )
+
+
 def _limit_terminates(steps: Steps) -> Result | None:
     lengths, longest = steps.lengths, int(steps.lengths.max())
     at_limit = steps.has_ended & (lengths == longest)
@@ -122,11 +120,15 @@ def _limit_terminates(steps: Steps) -> Result | None:
     hazard = (ended + 0.5) / (sum((lengths >= n).sum() for n in near) + 1)
     if at_limit.sum() < 3 or min(1.0, 2 * hazard) ** at_limit.sum() > 1e-4:
         return None
+    wanted = "truncated=True when time is up"
+    actual = f"{at_limit.sum()} episodes are terminated after {longest} steps, and none is longer"
+    if steps.is_paid_only_at_the_end and steps.rewards[steps.last_rows[at_limit]].any():
+        advice = "The score comes then, so the game is over. Show the policy the time that is left."
+        return note("time-limit-truncates", wanted, actual, advice)
     return suspect(
         "time-limit-truncates",
-        "truncated=True when time is up",
-        f"{at_limit.sum()} episodes are terminated after exactly {longest} steps, and none is "
-        "longer",
+        wanted,
+        actual,
         "The learner is told that nothing can follow, for a reason that it cannot see. Pass "
         "truncated=True, or put the time that is left into the observation.",
         steps.calls(steps.last_rows[at_limit.argmax()]),
@@ -139,15 +141,20 @@ def _shows_time(steps: Steps) -> bool:
     values = steps.observations
     if steps.is_clock.any():
         return True
-    inputs = np.column_stack([values, values == 0, np.ones(len(steps))])
-    residual = steps.t - inputs @ np.linalg.lstsq(inputs, steps.t, rcond=None)[0]
-    return bool(np.abs(residual).max() < 0.51)
+    if np.abs(linear_residuals(np.hstack([values, values == 0]), steps.t)).max() < 0.51:
+        return True
+    # A picture may show it in places that are no columns, as a bar that grows.
+    whole = np.array([steps.columns.flat(step.observation) for step in steps.steps[:500]])
+    t = steps.t[:500]
+    follows_t = (whole == whole[np.unique(t, return_index=True)[1][t]]).all(axis=0)
+    return len(t) > 3 * t.max() and len(np.unique(whole[:, follows_t], axis=0)) > 0.5 * t.max() > 1
 
 
 def _end_truncates(steps: Steps) -> Result | None:
     """Finds episodes that end because of their state, but are reported as cut off."""
-    early = steps.is_cut & (steps.lengths < steps.lengths.max())
-    if early.sum() < 8 or (steps.has_ended & ~steps.is_cut).any():
+    is_short = steps.lengths < steps.lengths.max()
+    early = steps.is_cut & is_short
+    if early.sum() < 8 or (steps.has_ended & ~steps.is_cut & is_short).any():
         return None
     rows, columns = steps.last_rows[early], ~steps.is_clock
     seen, last = steps.observations[:, columns], steps.next_observations[rows][:, columns]
@@ -167,6 +174,28 @@ def _end_truncates(steps: Steps) -> Result | None:
         steps.calls(rows[is_new.argmax()]),
         _AT,
     )
+
+
+def _played_on(steps: Steps) -> Iterator[Result]:
+    """Finds episodes that stay in a state which nothing leaves, until their time is up."""
+    columns = ~steps.is_clock & ~steps.is_echo
+    moves = steps.changes[:, columns].any(axis=1) if steps.is_clock.any() else ~steps.repeats
+    marks = np.unique([*np.flatnonzero(moves), *(steps.first_rows - 1), len(steps) - 1])
+    ends = marks[1:][np.diff(marks) > _LONG_STANDSTILL]
+    has_moved = np.bincount(steps.owner, moves) > 0
+    stuck = ends[~moves[ends] & steps.is_final[ends] & has_moved[steps.owner[ends]]]
+    is_common = len(stuck) >= max(_FEWEST_ENDINGS, 0.3 * steps.has_ended.sum())
+    if is_common and not moves[ends].any() and not np.ptp(steps.rewards[[*stuck, *(stuck - 1)]]):
+        yield suspect(
+            "episodes-closed",
+            "end_episode as soon as the episode is over",
+            f"{len(stuck):,} episodes stand still from some step on, whatever the actions",
+            "The simulator has ended the episode, and the loop plays on. End it when the "
+            "simulator says terminated.",
+            steps.calls(stuck[0], before=1),
+            _AT,
+            "standstill",
+        )
 
 
 def check_closed(reported: Sequence[ReportedEpisode]) -> Iterator[Result]:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from external_env._spaces.sampling import is_mask
-from external_env.testing._report import Result, passed, suspect
+from external_env.testing._report import Result, note, passed, suspect
 from external_env.testing._steps import MOST_COLUMNS, Steps, share
 
 # Beyond these sizes a freshly initialised network saturates, or sees no difference at all.
 _LARGEST, _SMALLEST = 500.0, 5e-4
+_LONG_VECTOR = 8
 
 
 def check(steps: Steps) -> Iterator[Result]:
@@ -20,59 +20,107 @@ def check(steps: Steps) -> Iterator[Result]:
 def _vary(steps: Steps) -> Iterator[Result]:
     rule, columns = "observations-vary", steps.columns
     values = np.vstack([steps.observations, steps.next_observations])
-    is_constant = np.ptp(values, axis=0) == 0
+    is_constant = (np.ptp(values, axis=0) == 0) & ~steps.is_mask
+    calls, kept = steps.calls(np.argmax(steps.t == 1)), f"in all {len(steps):,} steps"
+
+    def constant(label: str) -> Result:
+        cause = (
+            "It is a placeholder, is read only once, or is rounded away. A true constant tells "
+            "the policy nothing, and can be left out."
+        )
+        actual = f"{label} kept one value {kept}"
+        return suspect(rule, "values that change", actual, cause, calls, subject=label)
+
     if not np.ptp(steps.checksums):
-        if steps.lengths.max() == 1:  # A bandit needs no observation.
-            return
-        names = ["the whole observation"]
-    else:
-        names = []
-        for leaf in dict.fromkeys(columns.leaves):
-            own = np.array([each is leaf for each in columns.leaves])
-            # A one-hot vector, a board or an image has cells that random play never changes.
-            is_board = leaf.size > 4 and np.isin(values[:, own], (-1, 0, 1, 2)).all()
-            is_judged = is_constant[own].all() or not (is_board or leaf.size > MOST_COLUMNS)
-            if (
-                is_judged
-                and not is_mask(leaf)
-                and not (leaf.size > MOST_COLUMNS and len(columns.leaves) == own.sum())
-            ):
-                names += [columns.labels[i] for i in np.flatnonzero(own & is_constant)]
-    if not names:
-        yield passed(rule)
+        if steps.lengths.max() > 1:  # A bandit needs no observation.
+            yield constant("observation")
         return
-    yield suspect(
-        rule,
-        "values that change",
-        f"{', '.join(names[:4])} kept one value in all {len(steps):,} steps",
-        "It is a placeholder, is read only once, or is rounded away. A true constant tells the "
-        "policy nothing, and can be left out.",
-        steps.calls(np.argmax(steps.t == 1)),
-    )
+    for leaf in dict.fromkeys(columns.leaves):
+        own = np.array([each is leaf for each in columns.leaves])
+        labels = [columns.labels[i] for i in np.flatnonzero(own & is_constant)]
+        # A one-hot vector, a board or an image has cells that random play never changes.
+        is_board = leaf.size > 4 and np.isin(values[:, own], (-1, 0, 1, 2)).all()
+        is_padded = leaf.size > _LONG_VECTOR and not values[:, own & is_constant].any()
+        if is_constant[own].all():
+            yield constant(steps.layouts.observation.label(leaf.path))
+        elif is_board or leaf.size > MOST_COLUMNS:
+            continue
+        elif is_padded and len(labels) > 1:
+            advice = "That is usual for padding, or for places that random actions never fill."
+            yield note(rule, "values that change", f"{', '.join(labels)} were 0 {kept}", advice)
+        else:
+            yield from map(constant, labels)
+    yield from _copies(steps, values)
+    yield passed(rule)
+
+
+def _copies(steps: Steps, values: np.ndarray) -> Iterator[Result]:
+    """Finds measurements that are always equal. In an image, neighbours well may be."""
+    twins: dict[bytes, list[str]] = {}
+    for i in np.flatnonzero(steps.is_measurement):
+        if steps.columns.leaves[i].size <= MOST_COLUMNS:
+            twins.setdefault(values[:, i].tobytes(), []).append(steps.columns.labels[i])
+    for first, *others in [*twins.values(), *_equal_frames(steps)]:
+        if others:
+            yield suspect(
+                "observations-vary",
+                "parts that differ from each other",
+                f"{first} equals {' and '.join(others)} in all {len(steps):,} steps",
+                "One value is read twice, or a history holds one buffer several times. Copy each "
+                "reading before you keep it.",
+                steps.calls(np.argmax(steps.t == 1)),
+                subject=others[0],
+            )
+
+
+def _equal_frames(steps: Steps) -> Iterator[list[str]]:
+    """Finds a stack of frames that are all alike. Three channels may be a grey picture."""
+    layout, seen = steps.layouts.observation, steps.steps[:: len(steps) // 200 + 1]
+    for i, leaf in enumerate(layout.leaves):
+        for axis in (0, -1) if leaf.size > MOST_COLUMNS and len(leaf.shape) > 1 else ():
+            if leaf.shape[axis] in (2, 4):
+                values = np.array([layout.split(step.observation)[i] for step in seen], float)
+                if np.ptp(values, axis=0).any() and not np.ptp(values, axis=axis or 1).any():
+                    yield [f"the first frame of {layout.label(leaf.path)}", "its other frames"]
 
 
 def _fresh(steps: Steps) -> Iterator[Result]:
     inner = ~steps.is_final
     if inner.sum() < 50 or not np.ptp(steps.checksums):
         return
-    for test in _frozen, _lagging, _refreshed_seldom:
-        if (found := test(steps)) is not None:
-            yield suspect(
-                "observations-fresh",
-                "the state after the latest action",
-                found[0],
-                "The loop passes a value that it read before the simulator stepped, or a cached "
-                "one. Read the observation anew for each action.",
-                steps.calls(found[1]),
-            )
-            return
-    yield passed("observations-fresh")
+    rule, wanted = "observations-fresh", "the state after the latest action"
+    masks = steps.observations[:, steps.is_mask]
+    if masks.size and (is_empty := ~masks.any(axis=1) & ~steps.is_logged).sum() >= 5:
+        actual = f"the action mask allows nothing in {is_empty.sum():,} steps"
+        cause = (
+            "The mask is another agent's, or from another time. Pass the agent's own, and ask for "
+            "no action where there is none to take."
+        )
+        yield suspect(rule, wanted, actual, cause, steps.calls(is_empty.argmax()), subject="mask")
+    found = _frozen(steps) or _lagging(steps)
+    if not found and (found := _refreshed_seldom(steps)) and steps.changes.any(axis=0).sum() == 1:
+        yield note(rule, wanted, found[0], "That is right only if the sensor is that slow.")
+    elif found:
+        cause = (
+            "The loop passes a value that it read before the simulator stepped, or a cached one. "
+            "Read the observation anew for each action."
+        )
+        yield suspect(rule, wanted, found[0], cause, steps.calls(found[1]))
+    yield passed(rule)
 
 
 def _frozen(steps: Steps) -> tuple[str, int] | None:
     inner = ~steps.is_final
     if steps.repeats[inner].all():
         return "the observation never changes during an episode", int(inner.argmax())
+    is_uploaded = (np.bincount(steps.owner, ~steps.is_logged) == 0)[steps.owner] & inner
+    if is_uploaded.sum() >= 50 and steps.repeats[is_uploaded].all():
+        text = "the observation never changes during a logged episode, as when a buffer is reused"
+        return text, int(is_uploaded.argmax())
+    if np.ptp(steps.observations[:, steps.is_mask], axis=0).any() and not (
+        steps.changes[inner][:, steps.is_mask].any()
+    ):
+        return "the action mask changes only between episodes", int(inner.argmax())
     # A part may hold an episode's goal. But a goal would not change with the last step.
     finals = steps.changes[steps.is_final] != 0
     for i in np.flatnonzero(~steps.changes[inner].any(axis=0)) if len(finals) >= 5 else ():
@@ -84,26 +132,46 @@ def _frozen(steps: Steps) -> tuple[str, int] | None:
 
 def _lagging(steps: Steps) -> tuple[str, int] | None:
     """An observation that is one step old shows an episode's first state twice."""
+    if steps.delay:
+        return None
     firsts, later = (steps.t == 0) & ~steps.is_final, (steps.t > 0) & ~steps.is_final
 
     def is_delayed(repeats: np.ndarray) -> bool:
-        chance = share(repeats[later & (steps.t == 1)])
+        chance = max(share(repeats[later & (steps.t == 1)]), share(repeats[later]))
         return bool(repeats[firsts].all() and max(chance, 0.02) ** firsts.sum() < 1e-4)
 
     if is_delayed(steps.repeats):
         return "every episode shows its first observation twice", int(firsts.argmax())
+    if not steps.is_mask.all() and _is_mask_late(steps):
+        return "the action mask belongs to the observation before", int(firsts.argmax())
     for i in np.flatnonzero(steps.is_measurement):
-        # A position that starts at rest, or a part that holds the previous value, also repeats.
-        # But then its change can be worked out from the observation before.
-        has_varied_start = np.ptp(steps.observations[firsts, i]) > 0 if firsts.any() else False
-        if has_varied_start and is_delayed(steps.changes[:, i] == 0):
-            inputs = np.column_stack([steps.observations, np.ones(len(steps))])[later]
-            change = steps.changes[later, i]
-            residual = change - inputs @ np.linalg.lstsq(inputs, change, rcond=None)[0]
-            if residual.var() > 0.02 * change.var():
-                label = steps.columns.labels[i]
-                return f"every episode shows the first value of {label} twice", int(firsts.argmax())
+        has_varied_start = firsts.any() and np.ptp(steps.observations[firsts, i]) > 0
+        if has_varied_start and is_delayed(steps.changes[:, i] == 0) and _trails_rewards(steps, i):
+            label = steps.columns.labels[i]
+            return f"every episode shows the first value of {label} twice", int(firsts.argmax())
     return None
+
+
+def _is_mask_late(steps: Steps) -> bool:
+    rows, masks = steps.t > 0, steps.next_observations[:, steps.is_mask]
+    if not (masks := masks[:, np.ptp(masks, axis=0) > 0]).size:
+        return False
+    before, own = (
+        steps.unexplained(each[:, ~steps.is_mask], masks, rows).mean()
+        for each in (steps.observations, steps.next_observations)
+    )
+    return bool(before < 0.5 * own)
+
+
+def _trails_rewards(steps: Steps, column: np.intp) -> bool:
+    """A position that starts at rest repeats too. But only a stale one is paid for in advance."""
+    rows, fresh = ~np.isin(np.arange(len(steps)), steps.last_rows), steps.next_observations.copy()
+    fresh[:, column] = steps.previous(fresh[:, column], -1)
+    as_shown, as_shifted = (
+        steps.unexplained(np.hstack([each, steps.actions]), steps.rewards, rows)
+        for each in (steps.next_observations, fresh)
+    )
+    return bool(as_shifted < 0.7 * as_shown)
 
 
 def _refreshed_seldom(steps: Steps) -> tuple[str, int] | None:
@@ -148,35 +216,26 @@ def _precise(steps: Steps) -> Iterator[Result]:
                 f"{np.spacing(abs(before[row, i])):.3g}",
                 "Networks compute in float32. Subtract an offset, such as the starting time.",
                 steps.calls(row),
+                subject=steps.columns.labels[i],
             )
-            return
     yield passed("observations-precise")
 
 
 def _scales(steps: Steps) -> Iterator[Result]:
-    candidates = [
-        (
-            label,
-            values,
-            "",
-            "Scale it to about -1 to 1, unless you train with normalize, which is the default.",
-        )
-        for label, leaf, values in zip(
-            steps.columns.labels, steps.columns.leaves, steps.observations.T, strict=True
-        )
+    columns = zip(steps.columns.labels, steps.columns.leaves, steps.observations.T, strict=True)
+    candidates = {
+        label: (values, "normalize")
+        for label, leaf, values in columns
         if not leaf.is_categorical and np.ptp(values) > 0
-    ]
-    candidates.append(("the reward", steps.rewards, "log_returns", "Scale it to about -10 to 10."))
-    for label, values, at, remedy in candidates:
+    } | {"the reward": (steps.rewards, "scale_rewards")}
+    for label, (values, setting) in candidates.items():
         sizes = np.abs(values[values != 0])
         if len(sizes) and (np.sqrt(np.mean(sizes**2)) > _LARGEST or sizes.max() < _SMALLEST):
-            yield suspect(
+            yield note(
                 "scales-learnable",
                 f"sizes from {_SMALLEST:g} to {_LARGEST:g}",
                 f"{label} runs from {values.min():.4g} to {values.max():.4g}",
-                f"A network learns slowly or not at all from such numbers. {remedy}",
-                steps.calls(np.abs(values).argmax())[: None if at else 1],
-                at,
+                f"Training scales it by default. Without {setting}, scale it to about -1 to 1.",
+                subject=label,
             )
-            return
     yield passed("scales-learnable")

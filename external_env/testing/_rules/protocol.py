@@ -35,7 +35,7 @@ _ORDER_ERRORS = (
 
 def check(run: CheckRun) -> Iterator[Result]:
     if run.env is None:
-        actual = describe(run.error) if run.error else f"nothing after {run.timeout_s:g} s"
+        actual = describe(run.error) if run.error else f"nothing after {run.patience_s:g} s"
         result = failed(
             "builds",
             "a new ExternalEnv from each call of the factory",
@@ -116,7 +116,8 @@ def _returns(run: CheckRun) -> Iterator[Result]:
             )
             break
     for episode in run.reported:
-        if episode.early_rewards:
+        # A game may end before the agent's first move, and then no step could get the reward.
+        if episode.early_rewards and episode.steps:
             yield failed(
                 "reward-follows-action",
                 "get_action or log_action, then log_returns",
@@ -238,7 +239,7 @@ def _starved(rule: str, run: CheckRun) -> Result:
     else:
         cause = "No step completes: each action needs a next observation in the same episode."
     wanted = "an episode that ends" if rule == "episodes-fill" else f"{FRAGMENT_LENGTH} steps"
-    when = f"{run.timeout_s:g} s" if run.timed_out else f"{len(entries):,} calls"
+    when = f"{run.patience_s:g} s" if run.timed_out else f"{len(entries):,} calls"
     actual = f"no batch to train on after {when}, with {steps:,} steps reported"
     if isinstance(run.env, ProgramEnv) and run.env.latest_output:
         actual = "\n  ".join([f"{actual}. The program's output ends with:", *run.env.latest_output])

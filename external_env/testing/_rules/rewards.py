@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy import stats
 
 from external_env.testing._report import Result, failed, passed, suspect
-from external_env.testing._steps import Steps, reward_calls, share
+from external_env.testing._steps import Steps, linear_residuals, reward_calls, share
 
 ENOUGH_STEPS = 100
 _AT = "log_returns"
@@ -32,7 +33,6 @@ def check(groups: Sequence[Steps], *, knows_calls: bool) -> Iterator[Result]:
         yield from _without_signal(first)
         return
     yield passed("rewards-vary")
-    yield from _reach_agents(groups)
     for steps in groups:
         if len(steps) >= ENOUGH_STEPS:
             for rule in _last_reward, _per_step, _on_time, _reach_episodes:
@@ -106,14 +106,8 @@ def _per_step(steps: Steps) -> Iterator[Result]:
     if len(paid) >= 5 and all(_is_logged_twice(steps, row) for row in paid):
         cause = "Rewards add up, so this doubles them. Remove one of the two calls."
         yield suspect(rule, wanted, "each reward is logged twice", cause, steps.calls(paid[0]), _AT)
-    elif (is_later := steps.t > 0).sum() >= ENOUGH_STEPS // 2:
-        increments = steps.rewards - np.where(is_later, steps.previous(steps.rewards), 0)
-        if evidence := _only_grows(steps, increments) or _is_a_sum(steps, increments):
-            cause = "The loop logs a running total or a score. Log the change since the last step."
-            row = np.argmax((steps.t >= 2) & (increments != 0))
-            yield suspect(rule, wanted, evidence, cause, steps.calls(row, before=2), _AT)
-        else:
-            yield passed(rule)
+    elif (steps.t > 0).sum() >= ENOUGH_STEPS // 2:
+        yield _running_total(steps) or passed(rule)
 
 
 def _is_logged_twice(steps: Steps, row: int) -> bool:
@@ -121,50 +115,63 @@ def _is_logged_twice(steps: Steps, row: int) -> bool:
     return len(calls) == 2 and calls[0] == calls[1]
 
 
-def _only_grows(steps: Steps, increments: np.ndarray) -> str | None:
-    is_inner = (steps.t > 0) & (increments != 0)
-    changes_each = np.bincount(steps.owner[is_inner])
-    if is_inner.sum() < 20 or changes_each[changes_each > 0].mean() < 1.5:
+def _running_total(steps: Steps) -> Result | None:
+    """A total starts from nothing and forgets nothing, and the state does not explain it."""
+    rewards, before, rows = steps.rewards, steps.previous(steps.rewards), steps.is_midway
+    increments = np.where(rows, rewards - before, 0)
+    if np.count_nonzero(increments) < 10 or not np.ptp(before[rows]):
         return None
-    grows = np.sign(increments[is_inner]) == np.sign(steps.rewards[is_inner])
-    if grows.mean() < 0.995:
+    last_rows, first_rows = steps.seams
+    # A total that is never set back to 0 starts from the episode before.
+    starts = rewards[steps.first_rows], rewards[first_rows] - rewards[last_rows]
+    if not any(share(each**2) <= 9 * np.mean(increments[rows] ** 2) for each in starts):
         return None
-    return f"the reward moves away from 0 in {grows.sum():,} of its {len(grows):,} changes"
+    earlier = linear_residuals(steps.transitions[rows], before[rows])
+    if earlier.var() < 1e-6 * before[rows].var():
+        return None
+    slope, error = stats.linregress(earlier, increments[rows])[::4]
+    if slope < -max(0.03, 2 * error) or slope < -0.15:
+        return None
+    # A total may follow the state closely, but then its increments do so exactly.
+    unexplained = _unexplained(steps, rewards)
+    if unexplained < 0.05 and unexplained < max(1e-3, 50 * _unexplained(steps, increments)):
+        return None
+    return suspect(
+        "rewards-per-step",
+        "each step's own reward, once",
+        "each reward is the one before plus an increment, and the observations do not explain it",
+        "If the loop logs a running total or a score, log its change since the last step. If this "
+        "is the step's own reward, leave it as it is: it depends on something that builds up, "
+        "such as wear, and the policy needs that in its observation.",
+        steps.calls(np.argmax((steps.t >= 2) & (increments != 0)), before=2),
+        _AT,
+    )
 
 
-def _is_a_sum(steps: Steps, increments: np.ndarray) -> str | None:
-    """A step explains its own reward. Of a running total, it explains only the increment."""
-    rewards, rows = steps.rewards, steps.t > 0
-    variance, step_variance = rewards[rows].var(), increments[rows].var()
-    if not 0 < step_variance < 0.8 * variance:
-        return None
-    of_total = steps.unexplained(steps.transitions, rewards, rows)
-    of_increment = steps.unexplained(steps.transitions, increments, rows)
-    is_from_zero = np.mean(rewards[steps.first_rows] ** 2) < 4 * np.mean(increments[rows] ** 2)
-    is_clear = of_increment < 0.3 * of_total
-    # With noisy increments, only a sum that starts from 0 and never returns to a level is left.
-    before = steps.previous(rewards)[rows]
-    keeps_all = is_from_zero and before.var() > 0 and np.polyfit(before, rewards[rows], 1)[0] > 0.97
-    if of_total > 0.1 and (is_clear or (keeps_all and of_total > 0.3)):
-        return (
-            "each reward is the one before plus an increment. The step itself explains "
-            f"{max(0, 1 - of_total):.0%} of the reward's variance"
-        )
-    return None
+def _unexplained(steps: Steps, rewards: np.ndarray) -> float:
+    """A clock explains how a total grows on average, so this is about the deviations from that."""
+    rows = steps.is_midway
+    inputs = np.hstack([steps.observations, steps.actions, steps.next_observations])
+    errors = min(
+        np.mean((steps.predict(inputs, rewards, rows, smooth=smooth) - rewards)[rows] ** 2)
+        for smooth in (False, True)
+    )
+    deviations = linear_residuals(steps.t[rows, None], rewards[rows])
+    return float(errors / (max(deviations.var(), 0.05 * rewards[rows].var()) or 1))
 
 
 def _on_time(steps: Steps) -> Iterator[Result]:
     rule, rewards, rows = "rewards-on-time", steps.rewards, steps.t > 0
-    if rows.sum() < ENOUGH_STEPS // 2:
+    if rows.sum() < ENOUGH_STEPS // 2 or steps.is_paid_only_at_the_end:
         return
     own = min(1, steps.unexplained(steps.transitions, rewards, rows))
     earlier = steps.unexplained(steps.previous(steps.transitions), rewards, rows)
-    if own > 0.02 and earlier < 0.33 * own:
+    if own > 0.02 and earlier < 0.33 * own and not steps.delay:
         evidence = (
             f"the step before explains {1 - earlier:.0%} of a reward's variance, and its own step "
             f"{1 - own:.0%}"
         )
-    elif _lacks_first_reward(steps):
+    elif _lacks_first_reward(steps) and not steps.delay:
         evidence = f"the first step gets nothing in all {len(steps.lengths)} episodes"
     else:
         yield passed(rule)
@@ -192,29 +199,6 @@ def _lacks_first_reward(steps: Steps) -> bool:
         return False
     is_paid = (steps.rewards != 0).astype(float)
     return bool(steps.predict(steps.transitions, is_paid, rows)[firsts].mean() > 0.6 * paid_second)
-
-
-def _reach_agents(groups: Sequence[Steps]) -> Iterator[Result]:
-    rows: dict[object, list[tuple[Steps, int]]] = {}
-    for steps in groups:
-        for row, owner in enumerate(steps.owner):
-            rows.setdefault(steps.trajectories[owner].agent, []).append((steps, row))
-    if len(rows) < 2:
-        return
-    rates = {a: np.mean([steps.rewards[r] != 0 for steps, r in own]) for a, own in rows.items()}
-    usual = np.median([rate for rate in rates.values() if rate])
-    for agent, own in rows.items():
-        if not rates[agent] and usual * len(own) >= 15:
-            yield suspect(
-                "rewards-reach-all",
-                "a reward for every agent",
-                f"agent {agent!r} got none in {len(own):,} steps, while others did",
-                "Its key is missing from the reward dict, or another agent gets its reward.",
-                own[0][0].calls(own[0][1]),
-                _AT,
-            )
-            return
-    yield passed("rewards-reach-all")
 
 
 def _reach_episodes(steps: Steps) -> Iterator[Result]:

@@ -7,7 +7,7 @@ PARALLEL := -n 2 --dist worksteal
 # .ci/toolchains puts .NET here, if the machine has none.
 TOOLCHAINS := PATH="$(CURDIR)/build/dotnet/lib/dotnet:$$PATH" DOTNET_CLI_TELEMETRY_OPTOUT=1 DOTNET_NOLOGO=1
 
-.PHONY: train test test-all test-quick test-clients test-projects test-thorough fuzz faults known-answers learning diagnosis kit-power kit-programs client-speed calibration coverage mutants docs wheels lint gate gate-power install
+.PHONY: train test test-all test-quick test-clients test-projects test-thorough fuzz faults known-answers learning diagnosis kit-power kit-programs client-speed calibration coverage mutants docs wheels lint gate gate-recipes gate-power install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -74,7 +74,13 @@ docs: $(READY)
 wheels: $(READY)
 	.ci/wheels $(BIN)
 
-gate-power: $(READY)
+# These are the tests that run RLlib in their own process.
+build/gate-power/tests.coverage: $(READY)
+	mkdir -p $(@D)
+	COVERAGE_FILE=$@ $(BIN)/pytest $(PARALLEL) --no-extended --cov ray.rllib --cov-config /dev/null \
+		--cov-report= --timeout 600 tests/rllib tests/policy tests/training tests/offline/test_import.py
+
+gate-power: build/gate-power/tests.coverage
 	$(BIN)/python -m tests.gate.power $(ARGS)
 
 lint: $(READY)
@@ -84,12 +90,15 @@ lint: $(READY)
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/structure.py
 
-# What passes on the tested Ray must pass on the oldest that we support. The gate's own checks do
-# not replay the steps of many agents, so one of our tests goes along.
+# What passes on the tested Ray must pass on the oldest that we support.
+OLDEST_RAY := $(BIN)/external-env gate --candidate 2.44.1 --quick --allow .ci/gate-allow.toml
+
 gate: $(READY)
-	$(BIN)/external-env gate --candidate 2.44.1 --quick --allow .ci/gate-allow.toml \
-		--with pettingzoo --with psutil \
-		"tests/rllib/test_agents.py::test_agents_with_their_own_spaces_train_and_are_reported[new-dqn]" $(ARGS)
+	$(OLDEST_RAY) $(ARGS)
+
+gate-recipes: $(READY)
+	$(OLDEST_RAY) --only 'contract/*' --only 'known/new/*-recipe' --only 'update/*-recipe' \
+		--only 'update/*-agents' $(ARGS)
 
 install: $(READY)
 

@@ -65,7 +65,7 @@ def gate(
     quick: Annotated[
         bool,
         typer.Option(
-            "--quick", help="Leave out learning, checkpoints and speed.", rich_help_panel=_CHECKS
+            "--quick", help="Leave out the checks that take long.", rich_help_panel=_CHECKS
         ),
     ] = False,
     only: Annotated[

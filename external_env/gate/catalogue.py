@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 OLDEST_SUPPORTED_RAY = "2.44.1"
 OLDEST_PROBED_RAY = "2.38.0"
@@ -14,6 +13,9 @@ PYTEST_LIMIT_S = 600.0
 
 # Adam magnifies rounding errors, and a shuffled batch is summed in another order.
 _UPDATE_TOLERANCE = 2e-3
+
+# The ids of the checks that train to a known answer end with whose class they use.
+STOCK, RECIPE = "stock", "recipe"
 
 TARGETS = {"torch": ("new", "old"), "tf2": ("tf2",)}
 
@@ -37,9 +39,17 @@ class Check:
     def kind(self) -> str:
         return kind_of(self.id)
 
+    @property
+    def is_quick(self) -> bool:
+        return self.kind in _QUICK_KINDS and not _NOT_QUICK.fullmatch(self.id)
+
 
 def kind_of(check_id: str) -> str:
     return check_id.partition("/")[0]
+
+
+def is_recipes_answer(check_id: str) -> bool:
+    return kind_of(check_id) == "known" and check_id.endswith(f"-{RECIPE}")
 
 
 def _contract(target: str) -> Iterator[Check]:
@@ -69,26 +79,43 @@ def _fingerprints(target: str) -> Iterator[Check]:
 def _updates(stack: str) -> Iterator[Check]:
     if stack == "tf2":  # These checks read torch's tensors.
         return
-    both = "discrete", "continuous"
+    both, is_new = ("discrete", "continuous"), stack == "new"
     variants = {
         "pg": both,
-        "ppo": (*both, "recurrent"),
-        "sac": ("continuous",),
-        "appo": both,
-        "impala": (*both, "recurrent"),
-        "dqn": ("double", "simple", "distributional", "c51"),
+        "ppo": (*both, "recurrent", "nested", "camera", "agents", "masked", "recipe"),
+        "sac": (*both, "recipe"),
+        "appo": (*both, "recipe"),
+        "impala": (*both, "recurrent", "recipe"),
+        "dqn": ("double", "simple", "distributional", "c51", "agents", "masked", "recipe"),
     }
-    compared: dict[str, Any] = {"alters_training": True, "tolerance": _UPDATE_TOLERANCE}
+    if is_new:
+        variants |= {"bc": both[:1], "marwil": both[1:], "cql": both[1:]}
+    variants["dqn"] += ("recurrent",) if is_new else ("noisy",)
+
+    def update(name: str, function: str, *arguments: str) -> Check:
+        own = stack, *arguments
+        return Check(
+            f"update/{stack}/{name}",
+            function,
+            own,
+            alters_training=True,
+            tolerance=_UPDATE_TOLERANCE,
+        )
+
     for algo, own in variants.items():
-        for variant in own:
-            arguments = stack, algo, variant
-            yield Check(f"update/{stack}/{algo}-{variant}", "updates.update", arguments, **compared)
-    yield Check(f"update/{stack}/sac-actions", "updates.squashed_actions", (stack,), **compared)
-    yield Check(f"update/{stack}/priorities", "updates.priorities", (stack,), 30.0, False, True)
-    for algo in "ppo", "dqn", "impala":
-        yield Check(f"update/{stack}/{algo}-remote", "updates.remote", (stack, algo), **compared)
-    for name in "gae", "ppo-loss", "dqn-loss", "vtrace", "distributions", "resume":
+        yield from (update(f"{algo}-{each}", "updates.update", algo, each) for each in own)
+    yield update("sac-actions", "updates.squashed_actions")
+    yield Check(f"update/{stack}/priorities", "replay.priorities", (stack,), 30.0, False, True)
+    for name in ("full", "agents", "n-step-range")[: 2 + is_new]:
+        yield update(f"replay-{name}", "replay.drawn", name)
+    for algo in "ppo", "dqn", "impala", "recipe":
+        yield update(f"{algo}-remote", "remote.remote", algo)
+    for name in "gae", "ppo-loss", "dqn-loss", "vtrace", "distributions", "exploration", "resume":
         yield Check(f"known/{stack}/{name}", f"known.{name.replace('-', '_')}", (stack,))
+    for algo in "ppo", "appo", "impala", "dqn", "sac":
+        # RLlib's own DQN and SAC cannot be built on the old API stack.
+        for whose in (STOCK, RECIPE) if is_new or algo not in ("dqn", "sac") else (RECIPE,):
+            yield Check(f"known/{stack}/{algo}-{whose}", "answers.learned", (stack, algo, whose))
 
 
 def _training(target: str) -> Iterator[Check]:
@@ -126,6 +153,8 @@ WORKLOAD_UPDATE = Check(
 WORKLOAD_SAMPLE = Check("workload/sample", "workload.sample", limit_s=600.0)
 WORKLOAD_POLICY = Check("workload/policy", "workload.policy", (), 300.0, False, True)
 
+# These take long, and have a twin on the new API stack or only describe RLlib.
+_NOT_QUICK = re.compile(r".*/old/(dqn|impala|recipe)-remote|.*/old/.*-stock|.*/offline-estimators")
 _QUICK_KINDS = ("contract", "fingerprint", "update", "known", "probe", "workload", PYTEST)
 _KINDS = (*_QUICK_KINDS, "learning", "checkpoint", "speed")
 
@@ -167,7 +196,7 @@ class Selection:
         return [
             check
             for check in [*_checks_for(TARGETS[self.framework]), *own]
-            if self._is_named(check.id) and (check.kind in _QUICK_KINDS or not self.quick)
+            if self._is_named(check.id) and (check.is_quick or not self.quick)
         ]
 
     def includes(self, check_id: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from external_env.gate.catalogue import CHECKS, PYTEST, Check, kind_of, order
+from external_env.gate.catalogue import CHECKS, PYTEST, Check, is_recipes_answer, kind_of, order
 from external_env.gate.results import CheckResult, CheckStatus, Side
 
 
@@ -15,6 +15,8 @@ class Severity(str, enum.Enum):
     REGRESSION = "regression"
     UNJUDGED = "could not run"
     """The candidate gave no verdict, and the baseline no pass to hold it to."""
+    FAULT = "wrong on both"
+    """One of our recipes learns a wrong answer, and did so on the baseline too."""
     CHANGE = "change"
 
 
@@ -32,6 +34,10 @@ class Finding:
     @property
     def name(self) -> str:
         return f"{self.check}:{self.key}" if self.key else self.check
+
+    @property
+    def blocks(self) -> bool:
+        return self.severity is not Severity.CHANGE and not self.allowed_because
 
     def counts_as(self, severity: Severity) -> bool:
         return self.severity is severity and not self.allowed_because
@@ -60,6 +66,8 @@ def _compare_status(
         yield Finding(check, Severity.REGRESSION, summary)
     elif new and new.status in (CheckStatus.ERROR, CheckStatus.TIMED_OUT):
         yield Finding(check, Severity.UNJUDGED, summary)
+    elif new and new.status is CheckStatus.FAILED and is_recipes_answer(check):
+        yield Finding(check, Severity.FAULT, new.detail)
     elif old is None and new is not None:
         yield Finding(check, Severity.CHANGE, f"is new, and {summary.removeprefix('not run -> ')}")
     elif before != after:

@@ -14,7 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from external_env.gate.catalogue import CHECKS, kind_of, order
+from external_env.gate.catalogue import CHECKS, is_recipes_answer, kind_of, order
+from external_env.gate.causes import by_check, earliest, likely_causes, stock_and_recipes
 from external_env.gate.findings import Finding, Severity
 from external_env.gate.report import GateReport
 from external_env.gate.results import CheckResult, CheckStatus, Side
@@ -27,30 +28,49 @@ _Rows = list[Sequence[str]]
 
 
 def terminal(report: GateReport, console: Console) -> None:
+    def say(*parts: str | tuple[str, str]) -> None:
+        # Left unwrapped, so that a name or a command can be searched for and copied.
+        console.print(Text.assemble(*parts), soft_wrap=True)
+
+    say((_verdict(report), "bold"))
+    for line in _summary(report):
+        say(f"  {line}")
     for header, *rows in _tallies(report), _packages(report):
         table = Table(*header, box=None, padding=(0, 3, 0, 0))
         for row in rows:
             table.add_row(*map(Text, row))
-        console.print(table, "")
-    # Left unwrapped, so that a name or a command can be searched for and copied.
-    for findings in _by_check(report.findings).values():
-        for finding in findings:
-            label = f"{_label(finding):<14}", "bold red" if _blocks(finding) else "dim"
-            line = Text.assemble(label, _printable(finding.name), "  ", _story(finding))
-            console.print(line, soft_wrap=True)
-        if any(map(_blocks, findings)):
-            console.print(Text(f"{'':<14}$ {report.reproduce(findings[0])}", "dim"), soft_wrap=True)
+        console.print("", table)
+    console.print()
+    for finding, story in _one_for_each_check(report.findings):
+        label = f"{_label(finding):<14}", "bold red" if finding.blocks else "dim"
+        say(label, _printable(finding.name), "  ", story)
     for check in _failing_throughout(report):
-        console.print(Text(f"{'fails on both':<14}{_printable(check)}"), soft_wrap=True)
+        say(f"{'fails on both':<14}{_printable(check)}")
     for entry in report.stale_allowances:
-        console.print(Text(f"{'stale':<14}{entry} is allowed, but was not found"), soft_wrap=True)
-    console.print(Text(f"\n{_verdict(report)}", "bold"), soft_wrap=True)
+        say(f"{'stale':<14}{entry} is allowed, but was not found")
+    for _, example in likely_causes(report):
+        say((f"{'to reproduce':<14}$ {_printable(report.reproduce(example))}", "dim"))
+
+
+def _summary(report: GateReport) -> Iterator[str]:
+    for sentence, example in likely_causes(report):
+        yield f"{sentence} {_printable(example.name)}: {_story(example)}"
+    yield from stock_and_recipes(report)
+
+
+def _one_for_each_check(findings: Iterable[Finding]) -> Iterator[tuple[Finding, str]]:
+    """Yields each check's earliest finding, with its story. ``report.json`` has them all."""
+    for own in by_check(findings).values():
+        first = earliest(own)
+        more = sum(_label(each) == _label(first) for each in own) - 1
+        yield first, _story(first) + f" (and {more} more)" * bool(more)
 
 
 def markdown(report: GateReport) -> str:
-    parts = [f"## {_escape(_verdict(report))}", _table(_tallies(report))]
-    blocking = [finding for finding in report.findings if _blocks(finding)]
-    others = [finding for finding in report.findings if not _blocks(finding)]
+    summary = "\n".join(f"- {_escape(line)}" for line in _summary(report))
+    parts = [f"## {_escape(_verdict(report))}", *filter(None, [summary]), _table(_tallies(report))]
+    blocking = [finding for finding in report.findings if finding.blocks]
+    others = [finding for finding in report.findings if not finding.blocks]
     parts += _findings_in_markdown(report, blocking)
     if others:
         parts += _folded(f"{len(others)} other findings", _findings_in_markdown(report, others))
@@ -69,16 +89,16 @@ def junit(report: GateReport) -> str:
     for name, *versions in _packages(report)[1:]:
         for role, version in zip(("baseline", "candidate"), versions, strict=True):
             ElementTree.SubElement(properties, "property", name=f"{role}.{name}", value=version)
-    by_check = _by_check(report.findings)
+    grouped = by_check(report.findings)
     for check in sorted(report.baseline.results | report.candidate.results, key=order):
         case = ElementTree.SubElement(
             suite, "testcase", classname=f"gate.{kind_of(check)}", name=_printable(check)
         )
-        findings, result = by_check.get(check, []), report.candidate.results.get(check)
+        findings, result = grouped.get(check, []), report.candidate.results.get(check)
         lines = [f"{_label(finding)}: {finding.name} {_story(finding)}" for finding in findings]
         text = _printable("\n".join([*lines, *map(report.reproduce, findings[:1])]))
-        if worst := next(filter(_blocks, findings), None):
-            tag = "failure" if worst.severity is Severity.REGRESSION else "error"
+        if worst := next((each for each in findings if each.blocks), None):
+            tag = "error" if worst.severity is Severity.UNJUDGED else "failure"
             ElementTree.SubElement(case, tag, message=_story(worst)).text = text
             continue
         if result is None or result.status is not CheckStatus.PASSED:
@@ -114,6 +134,7 @@ def compatibility_table(reports: Iterable[GateReport]) -> str:
         kind, second, *_ = check.split("/")
         if check in ran and kind in ("contract", "known", "learning", "probe"):
             title = second if kind == "probe" else f"{kind}, {second}"
+            title += ", our recipes" * is_recipes_answer(check)
             columns.setdefault(title, []).append(check)
     rows: _Rows = [["Ray", *columns]]
     for ray in sorted(releases, key=Version):
@@ -135,12 +156,17 @@ def _cell(results: list[CheckResult]) -> str:
 
 
 def _verdict(report: GateReport) -> str:
-    regressions, unjudged = map(report.count, (Severity.REGRESSION, Severity.UNJUDGED))
+    regressions, unjudged, faults = (
+        len(by_check(each for each in report.findings if each.counts_as(severity)))
+        for severity in (Severity.REGRESSION, Severity.UNJUDGED, Severity.FAULT)
+    )
     parts = [
         f"{regressions} regression{'s' * (regressions > 1)}" if regressions else "no regression"
     ]
     if unjudged:
         parts.append(f"{'and' if regressions else 'but'} {unjudged} could not run")
+    if faults:
+        parts.append(f"and {faults} of our recipes wrong")
     if failing := _failing_throughout(report):
         parts.append(f"and {len(failing)} failing on both sides")
     others = [
@@ -153,14 +179,14 @@ def _verdict(report: GateReport) -> str:
 
 
 def _tallies(report: GateReport) -> _Rows:
-    by_check = _by_check(report.findings)
+    grouped = by_check(report.findings)
 
     def outcome(side: Side, check: str, result: CheckResult) -> str:
         """A check that ran well, but whose values differ from the baseline's, has not passed."""
-        differences = [finding for finding in by_check.get(check, ()) if finding.key]
+        differences = [finding for finding in grouped.get(check, ()) if finding.key]
         if side is report.baseline or not differences:
             return result.status.value
-        return "regressed" if any(map(_blocks, differences)) else "changed"
+        return "regressed" if any(each.blocks for each in differences) else "changed"
 
     def tally(side: Side, kind: str) -> str:
         own = {check: result for check, result in side.results.items() if kind_of(check) == kind}
@@ -197,18 +223,8 @@ def _failing_throughout(report: GateReport) -> list[str]:
         [check for check, result in side.results.items() if result.status is CheckStatus.FAILED]
         for side in (report.baseline, report.candidate)
     )
-    return [check for check in new if check in old and kind_of(check) != "probe"]
-
-
-def _by_check(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
-    grouped: dict[str, list[Finding]] = {}
-    for finding in findings:
-        grouped.setdefault(finding.check, []).append(finding)
-    return grouped
-
-
-def _blocks(finding: Finding) -> bool:
-    return finding.severity is not Severity.CHANGE and not finding.allowed_because
+    found = by_check(report.findings)
+    return [c for c in new if c in old and c not in found and kind_of(c) != "probe"]
 
 
 def _label(finding: Finding) -> str:
@@ -228,7 +244,7 @@ def _story(finding: Finding) -> str:
 
 def _findings_in_markdown(report: GateReport, findings: list[Finding]) -> Iterator[str]:
     if findings:
-        rows = [(_label(finding), finding.name, _story(finding)) for finding in findings]
+        rows = [(_label(each), each.name, story) for each, story in _one_for_each_check(findings)]
         yield _table([("", "Check", "Finding"), *rows])
         commands = _printable("\n".join(dict.fromkeys(map(report.reproduce, findings))))
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", commands))])

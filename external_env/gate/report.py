@@ -33,7 +33,9 @@ class GateReport:
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.count(Severity.REGRESSION) else 2 if self.count(Severity.UNJUDGED) else 0
+        if self.count(Severity.REGRESSION) or self.count(Severity.FAULT):
+            return 1
+        return 2 if self.count(Severity.UNJUDGED) else 0
 
     def reproduce(self, finding: Finding) -> str:
         sides = "--baseline", self.baseline.spec, "--candidate", self.candidate.spec

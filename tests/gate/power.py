@@ -2,11 +2,13 @@
 
 Run ``make gate-power``. The arguments are the number of mutants and the seed.
 
-A mutant changes one operator, constant or statement in a line that computes targets, losses,
-distributions, connectors, syncs or checkpoints. It is planted in this process, by replacing one
-function's code. Then the quick checks that execute that line run, and their results are compared
-with those from before as the gate compares them. The checks with remote runners are left out, since
-another process would not have the mutant.
+A mutant changes one operator, constant or statement in a line of RLlib that our own tests execute,
+whether or not the gate reaches it. It is planted in this process, by replacing one function's code.
+Then some of the quick checks that execute that line run, and their results are compared with those
+from before as the gate compares them. The checks with remote runners are left out, since another
+process would not have the mutant. So the count is a lower bound.
+
+The lines that the tests execute, and no check does, go to ``build/gate-power/missed.txt``.
 """
 
 import ast
@@ -21,7 +23,7 @@ from pathlib import Path
 import coverage
 import ray.rllib
 
-from external_env._output.console import quiet_libraries
+from external_env._process.libraries import quiet_libraries
 from external_env.gate.catalogue import Selection
 from external_env.gate.checks import Verdict
 from external_env.gate.findings import Severity, compare
@@ -29,17 +31,9 @@ from external_env.gate.results import CheckResult, CheckStatus, Side
 from external_env.rllib import private_ray
 
 RLLIB = Path(ray.rllib.__file__).parent
-FILES = [
-    *(
-        "algorithms/*/torch/*_learner.py",
-        "algorithms/*/*_torch_policy.py",
-        "algorithms/*/*_learner.py",
-    ),
-    *("algorithms/impala/**/vtrace_torch*.py", "evaluation/postprocessing.py"),
-    *("utils/postprocessing/value_predictions.py", "core/distribution/torch/*.py"),
-    *("models/torch/torch_action_dist.py", "connectors/learner/*.py", "policy/torch_mixins.py"),
-    *("core/learner/utils.py", "core/learner/torch/torch_learner.py", "utils/filter.py"),
-]
+OUT = Path("build/gate-power")
+# The Makefile has the tests write this.
+TESTS_COVERAGE = OUT / "tests.coverage"
 SWAPS = {
     **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult},
     **{ast.USub: ast.UAdd, ast.Pow: ast.Mult},
@@ -47,7 +41,7 @@ SWAPS = {
 NAMES = {"min": "max", "max": "min", "mean": "sum", "sum": "mean", "exp": "abs", "argmax": "argmin"}
 # Lines that only report, or only describe shapes and spaces, are not part of the update.
 REPORTING = ("metrics", "stats", "logger", "log_once", "deprecat", "assert", "warn", "raise ")
-LIMIT_S = 60
+LIMIT_S, MOST_CHECKS = 30, 10
 
 
 def mutate(node):
@@ -66,7 +60,7 @@ def mutate(node):
 
 
 def sites(file, executed):
-    """Yields the number of each node that can be mutated in an executed line of a function."""
+    """Yields the number and the line of each node that can be mutated in an executed function."""
     module = ast.parse(file.read_text())
     eligible = {
         id(node)
@@ -79,7 +73,7 @@ def sites(file, executed):
     }
     for number, node in enumerate(list(ast.walk(module))):
         if id(node) in eligible and getattr(node, "lineno", 0) in executed and mutate(node):
-            yield number
+            yield number, node.lineno
 
 
 def code_objects(code):
@@ -133,26 +127,41 @@ def is_regression(check, before):
     return any(each.severity is Severity.REGRESSION for each in compare(*sides))
 
 
+def lines_in(data):
+    return {Path(file): set(data.lines(file)) for file in data.measured_files()}
+
+
+def write_missed(by_tests, by_checks):
+    missed = {
+        file.relative_to(RLLIB): {line for _, line in sites(file, own)}.difference(
+            *(each.get(file, ()) for each in by_checks)
+        )
+        for file, own in by_tests.items()
+    }
+    rows = sorted(missed.items(), key=lambda row: -len(row[1]))
+    (OUT / "missed.txt").write_text("".join(f"{f}: {sorted(own)}\n" for f, own in rows if own))
+
+
 def main(count=70, seed=0):
     signal.signal(signal.SIGALRM, time_out)
-    files = sorted({file for pattern in FILES for file in RLLIB.glob(pattern)})
-    checks = Selection(True, only=("update/*", "known/*")).checks()
-    checks = [check for check in checks if not check.id.endswith("remote")]
-    baseline, lines = {}, {}
-    for check in checks:
-        measured = coverage.Coverage(
-            data_file=None, config_file=False, include=list(map(str, files))
-        )
+    (data := coverage.CoverageData(str(TESTS_COVERAGE))).read()
+    by_tests, baseline, lines = lines_in(data), {}, {}
+    for check in Selection(quick=True).checks():
+        if check.kind == "probe" or check.id.endswith("remote"):
+            continue
+        measured = coverage.Coverage(data_file=None, config_file=False, include=f"{RLLIB}/*")
         with measured.collect():
             baseline[check] = run(check)
-        lines[check] = {file: set(measured.get_data().lines(str(file)) or ()) for file in files}
-    everywhere = [
-        (f, n) for f in files for n in sites(f, set().union(*(each[f] for each in lines.values())))
-    ]
+        lines[check] = lines_in(measured.get_data())
+    write_missed(by_tests, lines.values())
+    everywhere = [(f, n) for f in sorted(by_tests) for n, _ in sites(f, by_tests[f])]
+    checks = [each for each in baseline if baseline[each].status is CheckStatus.PASSED]
+    random.Random(seed).shuffle(checks)
+    checks.sort(key=lambda check: check.kind == "known")  # These take longest.
     caught = 0
     for done, (file, number) in enumerate(random.Random(seed).sample(everywhere, count), 1):
         line, text, changed = plant(file, number)
-        reached = (check for check in checks if line in lines[check][file])
+        reached = [check for check in checks if line in lines[check].get(file, ())][:MOST_CHECKS]
         catcher = next(
             (check.id for check in reached if is_regression(check, baseline[check])), None
         )
@@ -161,7 +170,7 @@ def main(count=70, seed=0):
         caught += catcher is not None
         print(
             f"{caught} of {done}",
-            f"caught by {catcher}" if catcher else "SURVIVED",
+            f"caught by {catcher}" if catcher else "SURVIVED" if reached else "NOT REACHED",
             text,
             flush=True,
         )

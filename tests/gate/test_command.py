@@ -120,7 +120,7 @@ def test_scaled_rewards_a_lost_flag_and_a_silent_dtype_are_each_named(run, plant
     assert found["fingerprint/old/sample:rewards"] == "values[0] was 1.5, is 3"
     assert found["fingerprint/new/ppo-batch:behavior_logp"] == 'dtype was "float32", is "int32"'
     assert not {"contract/new/transitions", "contract/old/end-flags"} & found.keys()
-    assert all(name in result.stdout for name in found)
+    assert all(name.partition(":")[0] in result.stdout for name in found)
     assert sorted(python.parents[1].rglob("*")) == files
 
 
@@ -148,6 +148,7 @@ def test_shifted_rewards_lost_weights_and_slow_sampling_are_each_named(run, plan
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_hang_a_crash_and_a_quiet_exit_are_each_named(run, planted, findings):
     python = planted(
         {
@@ -279,6 +280,34 @@ FAULTS_OF_THE_UPDATE = {
         around("EnvRunnerGroup", "sync_weights", "pass"),
         "update/new/ppo-continuous",
     ),
+    "other targets in MARWIL": (
+        "algorithms/marwil/torch/marwil_torch_learner.py",
+        around(
+            "MARWILTorchLearner",
+            "compute_loss_for_module",
+            "kwargs['batch']['value_targets'] *= 2; return call()",
+        ),
+        "update/new/marwil-continuous",
+    ),
+    "a camera upside down": (
+        "core/models/torch/primitives.py",
+        around("TorchCNN", "forward", "args = (args[0].flip(1),); return call()"),
+        "update/new/ppo-camera",
+    ),
+    "no exploration": (
+        "utils/schedules/scheduler.py",
+        around("Scheduler", "get_current_value", "return call() / 2"),
+        "known/new/exploration",
+    ),
+    "no bootstrap": (
+        "connectors/learner/add_one_ts_to_episodes_and_truncate.py",
+        around(
+            "AddOneTsToEpisodesAndTruncate",
+            "__call__",
+            "[setattr(e, 'is_terminated', True) for e in kwargs['episodes']]; return call()",
+        ),
+        "known/new/impala-recipe",
+    ),
     "no optimizer state": (
         LEARNER,
         around("TorchLearner", "_set_optimizer_state", "pass"),
@@ -298,6 +327,7 @@ def test_a_fault_in_the_update_is_a_regression_and_the_tally_says_so(run, plante
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_teams_experiment_policy_and_metrics_are_compared(run, planted, findings, tmp_path):
     shutil.unpack_archive(
         Path(__file__).parents[1] / "samples/run-v2-ppo-new.zip", tmp_path / "run"

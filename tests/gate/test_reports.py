@@ -106,3 +106,47 @@ def test_the_compatibility_table_has_a_row_for_each_release(run):
         [" 2.38.0 ", " yes "],
         [" 2.61.0 ", " no "],
     ]
+
+
+def report_of(old, new):
+    sides = Side("a", {"ray": "2.1"}, old), Side("b", {"ray": "2.2"}, new)
+    return report.GateReport(*sides, compare(*sides))
+
+
+def printed(outcome):
+    console = Console(file=io.StringIO())
+    render.terminal(outcome, console)
+    return console.file.getvalue().splitlines()
+
+
+def test_a_report_begins_with_the_earliest_difference_and_has_one_line_for_each_check():
+    def results(number):
+        names = "weights after resuming", "term loss", "value_targets", "weights after two updates"
+        values = {name: [number] for name in names}
+        checks = "update/new/ppo-discrete", "update/new/ppo-camera"
+        return dict.fromkeys(checks, CheckResult(CheckStatus.PASSED, values=values))
+
+    lines = printed(report_of(results(1.0), results(2.0)))
+    assert lines[:2] == [
+        "Ray 2.1 to 2.2: 2 regressions",
+        "  Likely cause: advantages and value targets, in PPO, on the new API stack (2 checks). "
+        "update/new/ppo-discrete:value_targets: [0] was 1, is 2",
+    ]
+    assert [line.endswith("(and 3 more)") for line in lines if line.startswith("regr")] == [
+        True
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "exit_status"), [(CheckStatus.PASSED, 0), (CheckStatus.FAILED, 1)]
+)
+def test_a_fault_of_both_sides_fails_the_gate_only_if_our_recipe_has_it(recipe, exit_status):
+    results = {
+        "known/new/impala-stock": CheckResult(CheckStatus.FAILED, "the value is 1.5"),
+        "known/new/impala-recipe": CheckResult(recipe, "the value is 1.5"),
+    }
+    outcome = report_of(results, results)
+    text = "\n".join(printed(outcome)[:3])
+    assert outcome.exit_status == exit_status
+    assert "RLlib's own class learns a wrong answer for IMPALA (new stack)." in text
+    assert ("Our recipe learns the right one." in text) == (not exit_status)

@@ -4,6 +4,7 @@ import re
 import threading
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from external_env.gate.checks import Verdict
 from external_env.gate.checks._targets import built
+from external_env.rllib.algorithms.transitions import TransitionBuffer
+from external_env.rllib.runners.actions import ACTION_LOGGED
 
 _UPDATE_LIMIT_S = 20.0
 # A replay buffer is asked for so many times its steps, so that no step is missed.
@@ -33,6 +36,7 @@ def in_one_batch(config: Any, steps: int) -> Any:
     config.env_runners(rollout_fragment_length=steps, batch_mode="truncate_episodes")
     config.reporting(min_sample_timesteps_per_iteration=0, min_time_s_per_iteration=0)
     config.training(train_batch_size=steps, train_batch_size_per_learner=steps)
+    config.callbacks(_AsOwnActions)
     if getattr(config, "vtrace", False):
         config.training(broadcast_interval=10**6)
         if is_new and hasattr(config, "circular_buffer_num_batches"):
@@ -40,17 +44,20 @@ def in_one_batch(config: Any, steps: int) -> Any:
             config.training(target_network_update_freq=0)
         return config.callbacks(_EarlierPolicy)
     if hasattr(config, "num_steps_sampled_before_learning_starts"):
+        config.training(num_steps_sampled_before_learning_starts=0, training_intensity=None)
+        if config.replays_arrays():  # That buffer is ours, and draws alike on every release.
+            return config
         kinds = "EpisodeReplayBuffer", "MultiAgentEpisodeReplayBuffer"
         kind = kinds[config.is_multi_agent] if is_new else "MultiAgentReplayBuffer"
         config.replay_buffer_config = {"type": kind, "capacity": steps if is_new else 2 * steps}
         config.replay_buffer_config |= {} if is_new else {"replay_sequence_length": 1}
-        return config.training(num_steps_sampled_before_learning_starts=0, training_intensity=None)
+        return config
     # The new stack adds a row to each episode, so a minibatch of so many rows would leave some out.
     return config.training(minibatch_size=None if is_new or not config.minibatch_size else steps)
 
 
-class _EarlierPolicy(RLlibCallback):
-    """Changes a sample's probabilities, as if a policy that lags behind had chosen the actions."""
+class _AsOwnActions(RLlibCallback):
+    """Has logged actions count as the policy's, since an actor learns only from those."""
 
     def on_sample_end(self, *, samples: Any, **_: Any) -> None:
         if isinstance(samples, list):
@@ -59,8 +66,20 @@ class _EarlierPolicy(RLlibCallback):
         else:
             tables = list(samples.as_multi_agent().policy_batches.values())
         for table in tables:
-            for name in {"action_logp", "action_dist_inputs"} & set(table):
-                table[name] += 0.4 * _noise(np.shape(table[name])).numpy()
+            self.change(table)
+
+    def change(self, table: Any) -> None:
+        if ACTION_LOGGED in table:
+            table[ACTION_LOGGED][:] = np.zeros_like(table[ACTION_LOGGED])
+
+
+class _EarlierPolicy(_AsOwnActions):
+    """Also changes their probabilities, as if a policy that lags behind had chosen them."""
+
+    def change(self, table: Any) -> None:
+        super().change(table)
+        for name in {"action_logp", "action_dist_inputs"} & set(table):
+            table[name] += 0.4 * _noise(np.shape(table[name])).numpy()
 
 
 def _noise(shape: tuple[int, ...]) -> torch.Tensor:
@@ -68,35 +87,48 @@ def _noise(shape: tuple[int, ...]) -> torch.Tensor:
 
 
 class _FixedNoise(TorchFunctionMode):
-    """Gives SAC's loss, which samples actions, the same numbers whatever the generator's state."""
+    """Gives a loss that samples, as SAC's does, the same numbers whatever the generator's state."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.normal_:
-            return args[0].copy_(_noise(args[0].shape))
-        if func is torch.normal and isinstance(args[0], torch.Tensor):
-            return args[0] + args[1] * _noise(args[0].shape)
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func in (torch.Tensor.normal_, torch.randn, torch.randn_like):
+            return result.copy_(_noise(result.shape))
+        if func in (torch.rand, torch.rand_like):
+            return result.copy_((1 + _noise(result.shape)) / 2)
+        if func is torch.normal:
+            given = dict(zip(("mean", "std"), args, strict=False)) | kwargs
+            return given["mean"] + given["std"] * _noise(result.shape)
+        return result
 
 
 class Training:
     """Follows an algorithm whose config is ``in_one_batch``.
 
     Attributes:
-        batches: On the new stack, the columns that reached the loss each time.
+        batches: For each policy, the columns that reached the loss each time.
         terms: Every value that each term of the loss has had.
     """
 
-    def __init__(self, algo: Any) -> None:
+    def __init__(self, algo: Any, *, draws_at_random: bool = False) -> None:
         self.algo, self.is_new = algo, algo.config.enable_env_runner_and_connector_v2
-        self.batches: list[dict[str, Any]] = []
+        self.batches: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.terms: dict[str, list[float]] = {}
         self._updates = threading.Semaphore(0)
         if self.is_new:
             algo.learner_group.foreach_learner(self._watch_learner)
         else:
             self._watch_policies()
-        if algo.local_replay_buffer is not None and not algo.config.is_multi_agent:
-            _sample_each_step_once(algo.local_replay_buffer, algo.config.train_batch_size)
+        buffer = algo.local_replay_buffer
+        is_kept = draws_at_random or (self.is_new and algo.config.is_multi_agent)
+        if not (is_kept or isinstance(buffer, TransitionBuffer | None)):
+            _sample_each_step_once(buffer, algo.config.train_batch_size)
+
+    @property
+    def first_batch(self) -> dict[str, Any]:
+        if not self.batches:
+            raise Verdict("no batch reached the loss")
+        return self.batches[min(self.batches)][0]
 
     def networks(self) -> dict[str, Any]:
         if self.is_new:
@@ -153,34 +185,39 @@ class Training:
             result = self.algo.train()
         if self.is_new and not self._updates.acquire(timeout=_UPDATE_LIMIT_S):
             raise Verdict("an iteration made no update")
-        for info in () if self.is_new else result["info"]["learner"].values():
+        for policy, info in () if self.is_new else result["info"]["learner"].items():
             for name, value in (info | info.get("learner_stats", {})).items():
-                self._note(name, value)
+                self._note(policy, name, value)
 
-    def _note(self, name: str, value: Any) -> None:
+    def _note(self, policy: object, name: str, value: Any) -> None:
+        name += f"/{policy}" if self.algo.config.is_multi_agent else ""
         if _TERM.search(name) and isinstance(value, torch.Tensor | np.ndarray | np.generic | float):
             self.terms.setdefault(name, []).append(float(np.mean(convert_to_numpy(value))))
 
     def _watch_learner(self, learner: Any) -> None:
         self.learner = learner
 
-        def note_loss(loss: Any, *, batch: Any, fwd_out: Any, **_: Any) -> None:
-            self.batches.append({k: convert_to_numpy(batch[k]) for k in batch if k != "infos"})
-            self._note("loss", loss)
+        def note_loss(loss: Any, *, module_id: str, batch: Any, **_: Any) -> None:
+            columns = {k: convert_to_numpy(batch[k]) for k in batch if k != "infos"}
+            self.batches[module_id].append(columns)
+            self._note(module_id, "loss", loss)
 
-        def note_terms(_: Any, values: Any, *__: Any, **___: Any) -> None:
+        def note_terms(_: Any, values: Any, *__: Any, key: Any = None, **___: Any) -> None:
             for name, value in values.items() if isinstance(values, dict) else ():
-                self._note(str(name), value)
+                self._note(key, str(name), value)
 
         after(learner, "compute_loss_for_module", note_loss)
         after(learner.metrics, "log_dict", note_terms)
         after(learner, "after_gradient_based_update", lambda *_, **__: self._updates.release())
 
     def _watch_policies(self) -> None:
-        def note_batch(_: Any, *, train_batch: Any, **__: Any) -> None:
-            self.batches.append({k: np.array(train_batch[k]) for k in train_batch if k != "infos"})
+        def note_batch(_: Any, *, policy: Any, train_batch: Any, **__: Any) -> None:
+            columns = {k: np.array(train_batch[k]) for k in train_batch if k != "infos"}
+            self.batches[names[id(policy)]].append(columns)
 
-        for policy in self.algo.env_runner.policy_map.values():
+        policies = dict(self.algo.env_runner.policy_map.items())
+        names = {id(policy): name for name, policy in policies.items()}
+        for policy in policies.values():
             after(policy.callbacks, "on_learn_on_batch", note_batch)
         if (thread := getattr(self.algo, "_learner_thread", None)) is not None:
 
@@ -193,9 +230,9 @@ class Training:
 
 
 @contextmanager
-def training(config: Any) -> Iterator[Training]:
+def training(config: Any, *, draws_at_random: bool = False) -> Iterator[Training]:
     with built(config) as algo:
-        yield Training(algo)
+        yield Training(algo, draws_at_random=draws_at_random)
 
 
 def after(owner: Any, method: str, hear: Callable[..., object]) -> None:
@@ -234,11 +271,12 @@ def _sample_each_step_once(buffer: Any, steps: int) -> None:
                 weights = each.extra_model_outputs["weights"]
                 weights.data = np.full(len(weights.data), importance_weight(each.get_rewards(-1)))
             return chosen
-        ((name, batch),) = drawn.policy_batches.items()
-        rows = _firsts(list(map(_key, batch["obs"], batch["actions"], batch["new_obs"])), steps)
-        columns = {key: batch[key][rows] for key in batch}
-        columns["weights"] = importance_weight(columns["rewards"]).astype(np.float32)
-        return MultiAgentBatch({name: SampleBatch(columns)}, steps)
+        batches = {}
+        for name, batch in drawn.policy_batches.items():
+            rows = _firsts(list(map(_key, batch["obs"], batch["actions"], batch["new_obs"])), steps)
+            batches[name] = SampleBatch({key: batch[key][rows] for key in batch})
+            batches[name]["weights"] = np.float32(importance_weight(batches[name]["rewards"]))
+        return MultiAgentBatch(batches, steps)
 
     buffer.sample = sample_all
     buffer.get_metrics = dict  # They are not compared, and Ray 2.44 fails to add them up.

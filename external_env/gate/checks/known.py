@@ -7,17 +7,10 @@ import numpy as np
 import torch
 from scipy import special, stats
 
-from external_env.gate.checks import expect_close
-from external_env.gate.checks._fixed_data import (
-    ACTIONS,
-    EPISODES,
-    GAMMA,
-    LAMBDA,
-    OBSERVATIONS,
-    REWARDS,
-    STEPS,
-    fixed_config,
-)
+from external_env.gate.checks import Verdict, expect_close
+from external_env.gate.checks._fixed_configs import GAMMA, LAMBDA, fixed_config
+from external_env.gate.checks._fixed_steps import ACTIONS, EPISODES, OBSERVATIONS, REWARDS, STEPS
+from external_env.gate.checks._outputs import logits_and_values, q_values
 from external_env.gate.checks._repeatable import Training, importance_weight, in_one_batch, training
 
 _SEEN = np.concatenate([each[:-1] for each in OBSERVATIONS])
@@ -31,19 +24,10 @@ def _config(stack: str, algo: str, variant: str = "discrete") -> Any:
     return in_one_batch(fixed_config(stack, algo, variant), STEPS)
 
 
-def _logits_and_values(run: Training, observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    network, batch = run.networks()["default_policy"], {"obs": torch.as_tensor(observations)}
-    with torch.no_grad():
-        if run.is_new:
-            logits = network.forward_exploration(batch)["action_dist_inputs"]
-            return logits.numpy(), network.compute_values(batch).numpy()
-        return network(batch)[0].numpy(), network.value_function().numpy()
-
-
 def _advantages(run: Training) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns generalised advantage estimates, and the logits and values that they come from."""
-    logits, values = _logits_and_values(run, _SEEN)
-    errors = _PAID + GAMMA * _GOES_ON * _logits_and_values(run, _FOLLOWING)[1] - values
+    logits, values = logits_and_values(run, _SEEN)
+    errors = _PAID + GAMMA * _GOES_ON * logits_and_values(run, _FOLLOWING)[1] - values
     advantages = errors.copy()
     for t in reversed(np.flatnonzero(~_IS_LAST)):
         advantages[t] += GAMMA * LAMBDA * advantages[t + 1]
@@ -62,7 +46,7 @@ def gae(stack: str) -> None:
         advantages, _, values = _advantages(run)
         run.train()
     expect_close(
-        "the value targets", _by_step(run.batches[0], "value_targets"), advantages + values
+        "the value targets", _by_step(run.first_batch, "value_targets"), advantages + values
     )
 
 
@@ -71,10 +55,10 @@ def ppo_loss(stack: str) -> None:
     config = _config(stack, "ppo").training(num_epochs=1, lr=1e-3)
     with training(config) as run:
         run.fix_weights()
-        logits, values = _logits_and_values(run, _SEEN)
+        logits, values = logits_and_values(run, _SEEN)
         run.train()
-        later = _logits_and_values(run, _SEEN)[0]
-    advantages, targets = (_by_step(run.batches[0], n) for n in ("advantages", "value_targets"))
+        later = logits_and_values(run, _SEEN)[0]
+    advantages, targets = (_by_step(run.first_batch, n) for n in ("advantages", "value_targets"))
     value_loss = np.minimum((values - targets) ** 2, config.vf_clip_param).mean()
     entropy = stats.entropy(special.softmax(logits, axis=1), axis=1).mean()
     loss = -advantages.mean() + config.vf_loss_coeff * value_loss - config.entropy_coeff * entropy
@@ -85,27 +69,14 @@ def ppo_loss(stack: str) -> None:
     expect_close("the sign of the policy's improvement", np.sign(gains @ advantages), 1.0)
 
 
-def _q_values(run: Training, observations: np.ndarray, *, of_target: bool = False) -> np.ndarray:
-    networks, batch = run.networks(), {"obs": torch.as_tensor(observations)}
-    with torch.no_grad():
-        if run.is_new:
-            module = networks["default_policy"]
-            forward = module.forward_target if of_target else module.compute_q_values
-            return np.asarray(forward(batch)["qf_preds"])
-        from ray.rllib.algorithms.dqn.dqn_torch_policy import compute_q_values
-
-        model = networks["default_policy.target" if of_target else "default_policy"]
-        return np.asarray(compute_q_values(run.algo.get_policy(), model, batch)[0])
-
-
 def dqn_loss(stack: str) -> None:
     """Double Q-learning's error, and the target network's move towards the trained one."""
     config = _config(stack, "dqn").training(n_step=1, target_network_update_freq=0)
     with training(config) as run:
         run.fix_weights()
-        rows, best = np.arange(STEPS), _q_values(run, _FOLLOWING).argmax(axis=1)
-        following = _q_values(run, _FOLLOWING, of_target=True)[rows, best]
-        errors = _q_values(run, _SEEN)[rows, _CHOSEN] - _PAID - GAMMA * _GOES_ON * following
+        rows, best = np.arange(STEPS), q_values(run, _FOLLOWING).argmax(axis=1)
+        following = q_values(run, _FOLLOWING, of_target=True)[rows, best]
+        errors = q_values(run, _SEEN)[rows, _CHOSEN] - _PAID - GAMMA * _GOES_ON * following
         before = np.array(run.weights(of_targets=True))
         run.train()
         after = np.array(run.weights(of_targets=True))
@@ -209,3 +180,31 @@ def resume(stack: str) -> None:
             resumed.algo.restore(folder)
             resumed.train()
     expect_close("the weights of a resumed run", resumed.weights(), unbroken.weights())
+
+
+def exploration(stack: str) -> None:
+    """DQN's share of random actions follows its schedule, and they obey the mask."""
+    config, rows = _config(stack, "dqn", "masked"), 4000
+    if stack == "new":
+        config.training(epsilon=[[0, 0.9], [100, 0.1]])
+    else:
+        schedule = {"initial_epsilon": 0.9, "final_epsilon": 0.1, "epsilon_timesteps": 100}
+        config.env_runners(exploration_config=schedule)
+    observations = np.tile(np.array([1, 0, 1, 0.5, -1, 2], np.float32), (rows, 1))
+    with training(config) as run:
+        run.fix_weights()
+        best = q_values(run, observations[:1]).argmax()
+        for t, epsilon in (0, 0.9), (25, 0.7), (500, 0.1):
+            if run.is_new:
+                batch = {"obs": torch.as_tensor(observations)}
+                actions = np.asarray(
+                    run.algo.get_module().forward_exploration(batch, t=t)["actions"]
+                )
+            else:
+                policy = run.algo.get_policy()
+                actions = policy.compute_actions(observations, explore=True, timestep=t)[0]
+            expect_close("the number of actions that the mask rules out", np.sum(actions == 1), 0)
+            if abs((share := 2 * np.mean(actions != best)) - epsilon) > 0.08:
+                raise Verdict(
+                    f"at step {t}, {share:.0%} of the actions are random, not {epsilon:.0%}"
+                )

@@ -4,15 +4,14 @@ import functools
 import json
 import time
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from external_env._loading import NamedServing
 from external_env.gate.checks import Verdict, _targets
+from external_env.gate.checks._outputs import actions_of
 from external_env.gate.results import CheckResult, CheckStatus
 from external_env.testing import assert_learns
 
@@ -69,13 +68,13 @@ def checkpoint(
             _targets.fix_weights(algo)  # Far from where a restore that loads nothing would start.
             algo.train()
             algo.save(str(folder))
-            expected.write_text(json.dumps(_greedy_actions(algo)))
+            expected.write_text(json.dumps(actions_of(algo, _OBSERVATIONS).tolist()))
     try:
         algo = Algorithm.from_checkpoint(str(folder))
     except Exception as error:
         raise Verdict(f"it cannot be restored: {type(error).__name__}: {error}") from error
     try:
-        changed = np.not_equal(_greedy_actions(algo), json.loads(expected.read_text())).sum()
+        changed = np.sum(actions_of(algo, _OBSERVATIONS) != json.loads(expected.read_text()))
     finally:
         algo.stop()
     if changed:
@@ -90,13 +89,3 @@ def speed(target: str) -> CheckResult:
             rig.runner.sample()
         seconds = time.perf_counter() - start
     return CheckResult(CheckStatus.PASSED, values={"steps_per_s": _TIMED_STEPS / seconds})
-
-
-def _greedy_actions(algo: Any) -> list[int]:
-    if not algo.config.enable_env_runner_and_connector_v2:
-        actions = algo.get_policy().compute_actions(_OBSERVATIONS, explore=False)[0]
-    else:
-        outputs = algo.get_module().forward_inference({"obs": torch.from_numpy(_OBSERVATIONS)})
-        is_chosen = "actions" in outputs
-        actions = outputs["actions"] if is_chosen else outputs["action_dist_inputs"].argmax(dim=1)
-    return list(map(int, actions))

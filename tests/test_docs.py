@@ -31,6 +31,7 @@ def test_the_readme_learns(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_rllib_page_trains(tmp_path):
     (mean_return,) = printed_numbers(*programs("docs/rllib.md"), tmp_path)
     assert mean_return >= 8  # No CartPole episode is shorter.

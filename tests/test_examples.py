@@ -32,6 +32,7 @@ def test_the_dispatch_env_conforms(dispatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_learned_dispatcher_beats_the_rule(private_ray, dispatch, learning_seed):
     rule, policy = dispatch["compare"](learning_seed)
     print(f"dispatch, seed {learning_seed}: rule {rule:.2f}, policy {policy:.2f}")
@@ -40,6 +41,7 @@ def test_the_learned_dispatcher_beats_the_rule(private_ray, dispatch, learning_s
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
+@pytest.mark.extended
 def test_the_tutorial_goes_from_sumo_to_a_policy_that_beats_the_rule(run, tmp_path, learning_seed):
     """It runs the tutorial's own commands, with fewer steps and episodes."""
     root = Path(__file__).parents[1]

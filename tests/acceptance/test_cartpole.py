@@ -61,13 +61,15 @@ def test_dqn_with_logged_actions(steps_to_reach_80):
 
 
 def test_dqn_with_logged_actions_alone(private_ray, api_stack, learning_seed, tmp_path):
-    """The loop logs random actions, which earn about 20. So the policy is played afterwards."""
+    """The loop logs random actions, so the policy is played afterwards, for up to 200 steps."""
     options = {"algo": "dqn", "stack": api_stack, "seed": learning_seed, "out": tmp_path}
     train(serving="off-policy", max_steps=6000, **options)
-    assert evaluate(tmp_path, "CartPole-v1", range(20)).mean_return.mean >= 80
+    assert evaluate(tmp_path, "CartPole-v0", range(20)).mean_return.mean >= 80
 
 
+@pytest.mark.parametrize("api_stack", ["new"])
 def test_ppo_with_logged_actions(steps_to_reach_80):
+    """`make known-answers` covers logged actions for PPO on the old API stack too."""
     assert steps_to_reach_80("ppo", "part-off-policy", 50_000) <= 50_000
 
 

@@ -46,6 +46,7 @@ def test_impossible_values_are_refused(command, arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.extended
 def test_every_back_end_does_the_same_work_in_turns(run, tmp_path):
     result = run("bench", "--workload", "cartpole-8", "--iterations", 2, "--out", "out")
     assert result.returncode == 0, result.stderr

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,7 @@ def test_the_name_as_typed_is_only_the_folders(command, tmp_path):
         ".github/workflows/ci.yml",
         ".gitignore",
         "README.md",
+        "constraints.txt",
         "my_plant_2/__init__.py",
         "my_plant_2/serving.py",
         "my_plant_2/simulator.py",
@@ -72,6 +74,8 @@ def test_the_name_as_typed_is_only_the_folders(command, tmp_path):
     assert 'name = "my_plant_2"' in (project / "pyproject.toml").read_text()
     workflow = yaml.safe_load((project / ".github/workflows/ci.yml").read_text())
     assert workflow["jobs"]["test"]["steps"][-1] == {"run": "pytest"}
+    assert "vars." not in str(workflow)  # A variable would show a URL's token in the log.
+    assert (project / "constraints.txt").read_text() == f"ray=={metadata.version('ray')}\n"
 
 
 @pytest.mark.parametrize(

@@ -199,6 +199,7 @@ def assert_as_rllibs_own_runner(scenario, first):
 # An example builds eight runners, so shrinking one would take many minutes.
 @settings(max_examples=max(4, settings().max_examples // 10), phases=[Phase.generate])
 @given(data=st.data())
+@pytest.mark.extended("old-sac", "old-appo", "old-impala", "old-pg")
 def test_every_path_gives_the_same_training_data(stack, algo, data):
     assert_every_path_agrees(data.draw(scenarios(stack, algo)))
 

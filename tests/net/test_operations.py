@@ -47,6 +47,7 @@ def test_a_connection_too_many_is_told_the_limit_and_health_checks_go_on(serve):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_1000_connections_lose_no_step(server_process):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ import psutil
 import pytest
 from gymnasium.spaces import Box
 
-from external_env import Policy, PolicyClient
+from external_env import ActionTimeout, Policy, PolicyClient
 from external_env._spaces import json_format
 from external_env.rllib import recipe
 from external_env.training.folder import RunFolder
@@ -52,6 +52,13 @@ def started(spawn, in_thread):
     return start
 
 
+def is_connected(client):
+    """A client with a deadline may miss it while it connects."""
+    with suppress(ActionTimeout):
+        return client.action_space is not None
+    return False
+
+
 def metric(address, name):
     lines = read(f"{address}/metrics").splitlines()
     return float(dict(line.rsplit(" ", 1) for line in lines)[f"external_env_{name}"])
@@ -80,7 +87,7 @@ def test_served_memory_is_that_of_act_and_a_recording_says_who_acted(checkpoint,
 @pytest.mark.parametrize(
     "options", ["--algo ppo", "--algo appo", "--algo appo --runners 2", "--algo ppo --runners 2"]
 )
-@pytest.mark.extended("--algo appo", "--algo ppo --runners 2")
+@pytest.mark.extended("--algo appo", "--algo ppo --runners 2", "--algo ppo")
 def test_a_learner_gets_every_step_once_through_cuts_and_a_freeze(
     started, in_thread, tmp_path, options
 ):
@@ -107,6 +114,7 @@ def test_a_learner_gets_every_step_once_through_cuts_and_a_freeze(
             )
             for n, limit in enumerate([None, DEADLINE_S])
         ]
+        wait_until(lambda: is_connected(controllers[1].client))
         loops = [in_thread(loop, each) for each in controllers]
         await_calls(controllers, 1000)
         os.killpg(server.pid, signal.SIGSTOP)

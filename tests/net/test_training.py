@@ -68,7 +68,7 @@ def python_client(*options):
     ],
     ids=["remote", "local", "node", "dqn"],
 )
-@pytest.mark.extended("dqn", "node")
+@pytest.mark.extended("dqn", "node", "local")
 def test_cartpole_is_learned_from_client_processes(
     build_algo, start, learning_seed, algo_name, commands
 ):

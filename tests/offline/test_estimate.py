@@ -123,6 +123,7 @@ def test_any_number_of_runners_agree_even_if_one_is_killed(private_ray, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.extended
 def test_a_training_run_reports_the_same_numbers(checkpoint, coin_flips):
     folder, algo = checkpoint(add_estimates(recipe("ppo").training(gamma=0.5), coin_flips))
     (reported,) = algo.evaluate_offline().values()

@@ -167,6 +167,7 @@ def late_thermostat(observation):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.extended
 def test_from_a_csv_through_a_clone_to_a_policy_that_beats_the_rule(
     private_ray, tmp_path, learning_seed
 ):

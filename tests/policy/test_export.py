@@ -149,9 +149,9 @@ def test_the_verification_can_fail_where_several_actions_are_masked(saved, tmp_p
 
 def test_a_model_that_takes_its_last_action_acts_and_is_refused_with_that_reason(saved, tmp_path):
     model = {"use_lstm": True, "lstm_cell_size": 4, "lstm_use_prev_action": True}
-    folder = saved(small("ppo", "old").training(model=model), lambda: Sampled(Discrete(3), VECTOR))
+    folder = saved(small("ppo", "old").training(model=model), lambda: Sampled(VECTOR, VECTOR))
     policy = Policy.load(folder)
-    assert policy.act([0, 0, 1]) in range(3)
+    assert policy.act([0, 0, 1]) in VECTOR
     with pytest.raises(ee.CannotExport, match="lstm_use_prev_action"):
         policy.export(tmp_path / "policy.onnx")
 

@@ -70,7 +70,7 @@ def test_a_restore_brings_back_all_that_was_learned(build_algo, api_stack, algo_
 
 
 @pytest.mark.parametrize("algo_name", ["pg", "ppo", "impala"])
-@pytest.mark.extended("old-pg", "new-pg", "old-impala")
+@pytest.mark.extended("old-pg", "new-pg", "old-impala", "old-ppo")
 def test_an_algorithm_that_never_gets_to_act_names_one_that_can_learn(
     build_algo, api_stack, algo_name
 ):

@@ -68,6 +68,7 @@ def test_ppo_bootstraps_from_truncated_episodes_alone(trained, truncate, value):
 
 
 @ENDINGS
+@pytest.mark.extended("old-True-2.0", "old-False-1")
 def test_dqn_bootstraps_from_truncated_episodes_alone(trained, truncate, value):
     dqn = train_dqn(trained, lambda: SimpleServing(MockEnv(1, truncate=truncate)))
     assert max(action_values(dqn)) == pytest.approx(value, abs=0.15)
@@ -83,7 +84,7 @@ class LogsTheNextArm(SimpleOffPolicyServing):
 @pytest.mark.parametrize(
     ("adapter", "values"), [(SimpleOffPolicyServing, [0, 1, 0.5]), (LogsTheNextArm, [0.5, 0, 1])]
 )
-@pytest.mark.extended("old-LogsTheNextArm-values1")
+@pytest.mark.extended("old-LogsTheNextArm-values1", "old-SimpleOffPolicyServing-values0")
 def test_dqn_finds_the_best_action_from_logged_actions_alone(trained, adapter, values):
     def make_env():
         rng = np.random.default_rng(0)

@@ -88,6 +88,7 @@ def weights_of(algo):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algo_name", ["pg", "ppo", "dqn", "sac"])
+@pytest.mark.extended("old-sac")
 def test_the_unit_of_the_rewards_changes_no_weight(build_algo, api_stack, algo_name):
     def trained(unit, **options):
         env_config = {"reward": unit, "reading": 1, "is_continuous": algo_name == "sac"}

@@ -38,7 +38,9 @@ def quickly(config, lr=0.02, **model):
 
 @pytest.mark.parametrize("game", [games.SimultaneousCues, games.CuesInTurns])
 @pytest.mark.parametrize("apart", [True, False], ids=["own policies", "control"])
-@pytest.mark.extended("new-control-SimultaneousCues", "old-control-SimultaneousCues")
+@pytest.mark.extended(
+    "new-control-SimultaneousCues", "old-control-SimultaneousCues", "old-control-CuesInTurns"
+)
 def test_two_players_need_a_policy_each(learns, api_stack, game, apart):
     def configure(config):
         quickly(config)
@@ -56,6 +58,7 @@ def test_two_players_need_a_policy_each(learns, api_stack, game, apart):
 
 
 @pytest.mark.parametrize("use_lstm", [True, False], ids=["lstm", "control"])
+@pytest.mark.extended("old-control")
 def test_recall_needs_memory(learns, api_stack, use_lstm):
     def configure(config):
         quickly(config, lr=0.005, use_lstm=use_lstm, lstm_cell_size=64, max_seq_len=3)
@@ -65,6 +68,7 @@ def test_recall_needs_memory(learns, api_stack, use_lstm):
 
 
 @pytest.mark.parametrize("uses_step", [True, False], ids=["step", "control"])
+@pytest.mark.extended("old-control")
 def test_late_scores_need_their_step(learns, api_stack, uses_step):
     def make(seed):
         return games.LateScores(seed, uses_step)
@@ -89,7 +93,7 @@ def test_without_masking_a_masked_action_is_served(build_algo):
 
 
 @pytest.mark.parametrize(("stack", "sees"), [("new", True), ("old", True), ("new", False)])
-@pytest.mark.extended("new-False", "old-False")
+@pytest.mark.extended("new-False", "old-False", "old-True")
 def test_sac_learns_to_aim_with_a_fifth_of_its_actions_logged(learns, stack, sees):
     """The logged shots alone cost 0.6. Blind, the best is -2.2."""
 

@@ -114,6 +114,7 @@ def test_a_run_is_watched_and_keeps_its_best_checkpoint(first_run):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_scaled_policy_learns_in_plant_units_and_is_compared_on_paired_seeds(first_run):
     learned, rule, chance = (
         evaluate(each, plants.Tank, range(20))
@@ -157,6 +158,7 @@ def test_a_resumed_run_meets_new_scenarios_and_needs_no_sigusr1(private_ray, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.extended("old")
 def test_agents_get_the_policies_that_the_settings_name(private_ray, api_stack, tmp_path):
     policies = {
         "left": {"agents": "red", "model": {"fcnet_hiddens": [3]}, "lr": 0.01},

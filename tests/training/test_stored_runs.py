@@ -98,6 +98,7 @@ def test_remote_runners_of_a_running_ray_record(tmp_path):
     assert len(pd.read_parquet(tmp_path / "steps")) >= result["steps"] > 0
 
 
+@pytest.mark.extended("old")
 def test_any_agent_id_and_many_numbers_in_an_info_are_trained_and_shown(api_stack, tmp_path):
     train(serving="tests.training.plants:Building", stack=api_stack, max_steps=1, out=tmp_path)
     assert Policy.load(tmp_path).act({"hall/pump": [1], "boiler": [1]}).keys() == {

@@ -15,3 +15,16 @@ class Doubles(ObservationPreprocessor):
 class Watching(RLlibCallback):
     def on_episode_step(self, **kwargs):
         """Its being there is enough to need RLlib's connectors."""
+
+
+class WatchingEnds(RLlibCallback):
+    def on_episode_end(self, **kwargs):
+        """This one needs no connectors."""
+
+
+def use_connectors(runner):
+    """Keeps a runner that has not sampled yet from taking the direct policy."""
+    if hasattr(runner, "policy_map"):
+        runner.callbacks = Watching()
+    else:
+        runner._callbacks.append(Watching())

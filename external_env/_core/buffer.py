@@ -84,6 +84,8 @@ class RolloutBuffer:
     def __init__(self, spaces: Spaces, reward_window: int) -> None:
         self.lookback = 0
         """How many steps stay after they were sampled, to precede the next fragment."""
+        self.holds_episodes = False
+        """Whether all of a trajectory's steps stay until it has ended."""
         self.is_recorded = False
         self.num_unrecorded = 0
         """About how many rows are waiting for the recorder."""
@@ -163,11 +165,14 @@ class RolloutBuffer:
             trajectory.amended = frozenset()
         return event
 
-    def store_extras(self, event: Event) -> None:
+    def complete(self, event: Event) -> None:
+        """Stores what the policy has added to an event, and gives it what it has asked for."""
+        trajectory = event.trajectory
         if event.extras:
-            self._tables[event.trajectory.layouts].write(
-                event.rows, event.extras, event.extras.values()
-            )
+            self._tables[trajectory.layouts].write(event.rows, event.extras, event.extras.values())
+        if self.holds_episodes and event.ending is not None and trajectory.length:
+            event.all_steps = Fragment(trajectory, 0, trajectory.length, event.ending)
+            self.gather([event.all_steps], 0, with_rows=True)
 
     def num_final(self, trajectory: Trajectory) -> int:
         if trajectory.ending is not None:
@@ -231,6 +236,8 @@ class RolloutBuffer:
             done = min(done, trajectory.num_recorded)
         if trajectory.is_all_ready and done == trajectory.length:
             count = len(trajectory.rows)
+        elif self.holds_episodes and not trajectory.is_all_ready:
+            return
         else:
             count = min(done, trajectory.num_sampled - self.lookback) - trajectory.first
         if count <= 0:
@@ -256,7 +263,8 @@ class RolloutBuffer:
         count = len(trajectories)
         if self._has_many_agents:
             keys += ENV_STEP, COMPLETES_ENV_STEP
-            values += trajectories[0].env_step, trajectories[0].completes_env_step
+            values.append(np.array([each.env_step for each in trajectories]))
+            values.append(np.array([each.completes_env_step for each in trajectories]))
         if self.is_recorded:
             keys += TIME, ORDER
             values.append(time.time() if count == 1 else np.full(count, time.time()))

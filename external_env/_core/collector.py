@@ -67,7 +67,7 @@ class Collector:
         self._callers_may_serve = False
         self._busy_thread: int | None = None
         self._is_interrupted = self._is_recording_closed = False
-        self._policy_error: errors.PolicyFailed | None = None
+        self._policy_error: Exception | None = None
         self._closed_because: str | None = None
         self._failure: BaseException | None = None
 
@@ -336,7 +336,7 @@ class Collector:
             self._is_interrupted = is_interrupted
             self._has_work.notify()
 
-    def finish_work(self, error: errors.PolicyFailed | None, waiting: Call | None) -> Work | None:
+    def finish_work(self, error: Exception | None, waiting: Call | None) -> Work | None:
         """Gives up the right to run the policy, unless the caller's request is still waiting."""
         with self.lock:
             self._busy_thread = None
@@ -356,7 +356,7 @@ class Collector:
             self._settle(call)
             return
         self.episodes.settle(call, "respond")
-        for observations in call.observations:
+        for observations in call.merged or call.observations:
             self.buffer.add(observations)
             for event in observations.events:
                 self.buffer.confirm(event)
@@ -381,7 +381,7 @@ class Collector:
     def accept(self, notice: Notice) -> None:
         """Passes a notice that the policy has seen on to the batcher."""
         for event in notice.events:
-            self.buffer.store_extras(event)
+            self.buffer.complete(event)
             self.batcher.add_event(event)
         self._extra_steps -= notice.extra_steps
         if notice.is_end:

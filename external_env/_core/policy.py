@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput
+from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput, Trajectory
 from external_env._spaces.layout import Batch
 
 
@@ -16,6 +16,14 @@ class BasePolicy(abc.ABC):
     """
 
     is_stateful = False
+    merges_agents = False
+    """Whether an entry may have rows of several agents, for which ``group_of`` gives the same."""
+    needs_whole_episodes = False
+    """Whether a stateless policy wants ``all_steps`` with each agent's last event."""
+
+    def group_of(self, trajectory: Trajectory) -> object:
+        """Returns what the agents have in common that share a forward pass and their spaces."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:

@@ -39,6 +39,7 @@ class EpisodeState:
         "id",
         "length",
         "num_waiting",
+        "policy_notes",
         "seconds",
         "serial",
         "started",
@@ -66,6 +67,8 @@ class EpisodeState:
         """How often the weights had been replaced when the policy first acted in it."""
         self.failure: str | None = None
         """Why the policy could not follow this episode, which is then not trained on."""
+        self.policy_notes: Any = None
+        """Whatever the policy keeps for as long as the episode exists."""
         self.length = 0
         self.total_reward = self.seconds = 0.0
         self.ending: Ending | None = None
@@ -109,6 +112,7 @@ class Trajectory:
         "num_ready",
         "num_recorded",
         "num_sampled",
+        "policy_notes",
         "rewards",
         "rows",
         "total_reward",
@@ -138,6 +142,8 @@ class Trajectory:
         # The batcher keeps these.
         self.num_ready = self.num_sampled = 0
         self.is_all_ready = False
+        self.policy_notes: Any = None
+        """Whatever the policy keeps for as long as the trajectory exists."""
 
     @property
     def is_abandoned(self) -> bool:
@@ -204,6 +210,8 @@ class Event:
     """Earlier steps that have had a late reward, with their whole reward and info."""
     # A policy may set this, to have more columns stored in the event's rows.
     extras: Mapping[str, Any] | None = None
+    all_steps: "Fragment | None" = None
+    """For a policy that needs whole episodes, this is set when it commits an agent's last event."""
 
     @property
     def completes_step(self) -> bool:
@@ -240,6 +248,8 @@ class Call:
     """The trajectories that this call ends, each with its last observation if it gave one."""
     ignored: Sequence[Observations] = ()
     """What the call said about agents that had finished already."""
+    merged: Sequence[Observations] = ()
+    """The sampler may join neighbouring entries, which are then served and stored together."""
     # The collector sets these for a call that waits for the policy.
     is_done: bool = False
     error: BaseException | None = None

@@ -9,7 +9,7 @@ from external_env._core.batching import BatchRules, BatchSize
 from external_env._core.collector import Collector
 from external_env._core.policy import BasePolicy
 from external_env._core.records import Call, EpisodePart, EpisodeState, Event, Observations
-from external_env._core.work import Notice, Work
+from external_env._core.work import Notice, Work, merged, share_out
 from external_env._messages import brief, describe
 from external_env.errors import ConfigurationError, PolicyFailed, ServingFinished
 
@@ -45,6 +45,7 @@ class Sampler:
         self._collector, self._policy = collector, policy
         self._batcher, self._buffer = collector.batcher, collector.buffer
         self._buffer.lookback, self._with_rows = lookback, with_rows
+        self._buffer.holds_episodes = policy.needs_whole_episodes
         self._failures_in_a_row = self._num_untrained = 0
         self._has_had_failure = False
         self._untrained: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_RESULTS)
@@ -103,7 +104,7 @@ class Sampler:
     def _serve(self, work: Work | None, waiting: Call | None) -> None:
         """Does the work, and more of the queue for as long as ``waiting`` is not done."""
         while work:
-            error = None
+            error: Exception | None = None
             try:
                 if type(work[0]) is Call:
                     error = self._serve_requests(work)
@@ -120,9 +121,12 @@ class Sampler:
         if (policy.is_stateful or self._has_had_failure) and not (calls := self._prepare(calls)):
             return None
         observations = calls[0].observations
-        if len(calls) > 1:
-            observations = [each for call in calls for each in call.observations]
         try:
+            if policy.merges_agents:
+                for call in calls:
+                    call.merged = merged(call.observations, policy.group_of)
+            if len(calls) > 1 or calls[0].merged:
+                observations = [each for call in calls for each in call.merged or call.observations]
             outputs = policy.compute_actions(observations)
         except BaseException as error:
             policy.rollback(_events(observations))
@@ -131,6 +135,9 @@ class Sampler:
             return self._fail_requests(calls, error)
         for i, output in enumerate(outputs):
             observations[i].output = output
+        for call in calls:
+            if call.merged:
+                share_out(call)
         with collector.lock:
             for call in calls:
                 if not call.is_done:  # Its caller may have stopped waiting meanwhile.
@@ -173,7 +180,7 @@ class Sampler:
             return None  # The fault is the caller's, and the trainer can go on.
         return _for_trainer(call.episodes[0], error)
 
-    def _serve_notices(self, notices: list[Notice]) -> PolicyFailed | None:
+    def _serve_notices(self, notices: list[Notice]) -> Exception | None:
         followed = [notice for notice in notices if notice.episode.failure is None]
         events = [event for notice in followed for event in notice.events]
         try:
@@ -192,11 +199,14 @@ class Sampler:
                     if not self._batcher.keeps(episode):
                         self._num_untrained += 1
                         self._untrained.append((episode.length, episode.total_reward))
-        for notice in followed:
-            self._policy.commit(notice.events, notice.episode if notice.is_end else None)
+        try:
+            for notice in followed:
+                self._policy.commit(notice.events, notice.episode if notice.is_end else None)
+        except Exception as error:  # It comes from a callback, so it is for the trainer.
+            return error
         return None
 
-    def _fail_notices(self, notices: list[Notice], error: Exception) -> PolicyFailed | None:
+    def _fail_notices(self, notices: list[Notice], error: Exception) -> Exception | None:
         """A notice is tried once more in the next ``sample()``. Then its episode is left out."""
         if len(notices) > 1:
             return next(filter(None, (self._serve_notices([each]) for each in notices)), None)

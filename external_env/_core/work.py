@@ -1,11 +1,20 @@
 """The items in the collector's queue, and which of them share one forward pass."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import cast
 
 from external_env._core.buffer import RolloutBuffer
-from external_env._core.records import Call, EpisodeState, Event, PolicyOutput
+from external_env._core.records import (
+    Call,
+    EpisodeState,
+    Event,
+    Observations,
+    PolicyOutput,
+    Trajectory,
+)
+from external_env._spaces.layout import join
 
 
 @dataclass(slots=True, eq=False)
@@ -67,3 +76,26 @@ def head_of(queue: Iterable[Call | Notice], room: int, *, joins_notices: bool) -
             if room <= 0 or has_ending or not joins_notices:
                 break
     return cast(Work, work)
+
+
+def merged(
+    entries: list[Observations], group_of: Callable[[Trajectory], object]
+) -> list[Observations]:
+    """Joins the entries of neighbouring agents of one group. The rows keep their order."""
+    joined = []
+    for _, neighbours in itertools.groupby(entries, lambda each: group_of(each.trajectories[0])):
+        own = list(neighbours)
+        joined.append(Observations((), own[0].layouts, join([each.values for each in own])))
+        joined[-1].trajectories = [each.trajectories[0] for each in own]
+    return joined
+
+
+def share_out(call: Call) -> None:
+    """Gives each agent's entry its row of the merged entries' actions."""
+    entries = iter(call.observations)
+    for each in call.merged:
+        assert each.output is not None
+        # Only a provisional action is stored from the agent's own entry, and so needs the rest.
+        output = each.output if call.is_provisional else PolicyOutput(each.output.actions)
+        for row in range(len(each.trajectories)):
+            next(entries).output = output.rows(row, row + 1)

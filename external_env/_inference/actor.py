@@ -38,6 +38,8 @@ class Actor:
     def __init__(self, network: Network, head: Head, scale: ActionScale, noise: Noise) -> None:
         self.network, self.scale = network, scale
         self.explore, self.epsilon, self.version = True, 0.0, 0
+        self.keeps_action_values = False
+        """Whether action values are stored, with a greedy action's probability of 1."""
         self._noise = noise
         self._distribution = None if head == "q_values" else Distribution(scale, head)
         self._drawn_columns = list(map(drawn_column, range(len(scale.layout.leaves))))
@@ -72,6 +74,8 @@ class Actor:
             drawn = [
                 epsilon_greedy(outputs, self.epsilon, self._noise) if explore else outputs.argmax(1)
             ]
+            if self.keeps_action_values:
+                extras, logp = {DIST_INPUTS: outputs}, np.nan if explore else 0.0
         else:
             if self.explore:
                 drawn, logp = self._distribution.sample(outputs, self._noise)
@@ -107,6 +111,8 @@ class Actor:
                 self.scale.exists(actions), self._distribution.logp(outputs, drawn), -np.inf
             )
             extras |= {DIST_INPUTS: outputs, POLICY_LOGP: logp}
+        elif self.keeps_action_values:
+            extras[DIST_INPUTS] = outputs
         return extras, state
 
 

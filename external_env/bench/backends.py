@@ -269,7 +269,7 @@ class BareNumpy(Bare):
     """The same in NumPy, which is faster on one row. That is the limit for one episode."""
 
     def __init__(self, workload: Workload, seed: int) -> None:
-        from external_env.rllib.runners.new_stack.default_modules import mlp_of
+        from external_env.rllib.runners.new_stack.numpy_networks import mlp_of
 
         super().__init__(workload, seed)
         self._mlp: Any = mlp_of(self._module)

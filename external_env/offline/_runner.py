@@ -56,7 +56,7 @@ class EstimateRunner(OfflineEvaluationRunner):
         return lambda *_, **__: None
 
     def _runner(self, env: ExternalEnv) -> Any:
-        runner = bare_runner(self.config, env, explore=False, may_be_direct=False)
+        runner = bare_runner(self.config, env, explore=False)
         if any(isinstance(c, MeanStdFilter) for c in internals.env_to_module(runner).connectors):
             raise ConfigurationError(
                 "RLlib does not pass a MeanStdFilter's statistics to offline evaluation. Call "

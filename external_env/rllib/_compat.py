@@ -35,6 +35,10 @@ def log_count(metrics: MetricsLogger, key: tuple[str, ...], count: int) -> None:
     metrics.log_value(key, count, reduce="sum", **clear)
 
 
+def log_lifetime_count(metrics: MetricsLogger, key: tuple[str, ...], count: int) -> None:
+    metrics.log_value(key, count, reduce="sum" if _EARLY_METRICS else "lifetime_sum")
+
+
 def reduce_with_exact_means(
     metrics: MetricsLogger, keys: Iterable[tuple[str, ...]], reduce: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:

@@ -26,12 +26,12 @@ from external_env.errors import ConfigurationError, ServingFailed
 from external_env.rllib import _compat, internals
 from external_env.rllib.algorithms.last_good import is_finite
 from external_env.rllib.algorithms.stock import warn_of_faults
+from external_env.rllib.runners.exploration import Exploration
 from external_env.rllib.runners.formats import Networks
 from external_env.rllib.runners.group import introduce
 from external_env.rllib.runners.new_stack import direct
 from external_env.rllib.runners.new_stack.callbacks import call_back
 from external_env.rllib.runners.new_stack.connectors import ConnectorPolicy
-from external_env.rllib.runners.new_stack.exploration import Exploration
 from external_env.rllib.runners.new_stack.export import Exporter
 from external_env.rllib.runners.sampling import (
     POLICY_LAG,
@@ -247,7 +247,7 @@ class ExternalEnvRunner(Serving, SingleAgentEnvRunner):
     """
 
     def _make_policy(self, sampling: Sampling) -> RunnerPolicy:
-        kind = direct.DirectPolicy if direct.can_serve(self, sampling) else ConnectorPolicy
+        kind = direct.DirectModules if direct.can_serve(self, sampling) else ConnectorPolicy
         return kind(self, sampling, self._exploration)
 
     def _view(self, sampling: Sampling) -> "VectorView":

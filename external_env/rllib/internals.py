@@ -15,6 +15,8 @@ from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 
 _RUNNER = "_callbacks _env_to_module _module_to_env _weights_seq_no _sample"
 _METRICS = "_log_episode_metrics _increase_sampled_metrics"
+_TIMES = "_start_time _last_step_time"
+_NOTES = "_custom_data", "_temporary_timestep_data"
 
 USED = {
     "new": {
@@ -31,7 +33,8 @@ USED = {
         "connectors.module_to_env:NormalizeAndClipActions": "_action_space_struct",
         "core.rl_module.rl_module:RLModule": "_forward _forward_exploration _forward_train",
         "env.multi_agent_env_runner:MultiAgentEnvRunner": f"{_RUNNER} {_METRICS}",
-        "env.multi_agent_episode:MultiAgentEpisode": "_agent_to_module_mapping _get",
+        "env.multi_agent_episode:MultiAgentEpisode": f"_agent_to_module_mapping _get {_TIMES}",
+        "env.single_agent_episode:SingleAgentEpisode": _TIMES,
         "env.single_agent_env_runner:SingleAgentEnvRunner": f"{_RUNNER} {_METRICS}",
     },
     "old": {
@@ -45,6 +48,7 @@ USED = {
         "evaluation.rollout_worker:RolloutWorker": (
             "_get_input_creator_from_config _original_kwargs"
         ),
+        "models.torch.fcnet:FullyConnectedNetwork": "_hidden_layers _logits",
         "policy.torch_policy:TorchPolicy": "_loss",
         "policy.torch_policy_v2:TorchPolicyV2": "_initialize_loss_from_dummy_batch",
     },
@@ -176,9 +180,18 @@ def copy_identity(source: Any, target: Any) -> None:
     for name in "agent_id", "module_id", "multi_agent_episode_id":
         if hasattr(source, name):
             setattr(target, name, getattr(source, name))
-    for name in "_custom_data", "_temporary_timestep_data":
+    for name in _NOTES:
         if hasattr(source, name):
             setattr(target, name, copy.deepcopy(getattr(source, name)))
+
+
+def share_notes(source: Any, target: Any) -> None:
+    """Has what a callback notes on one episode show on another."""
+    vars(target).update({name: vars(source)[name] for name in _NOTES if name in vars(source)})
+
+
+def set_duration(episode: Any, seconds: float) -> None:
+    episode._start_time, episode._last_step_time = 0.0, seconds
 
 
 def admit_any_agent(pipeline: ConnectorPipelineV2) -> None:
@@ -208,6 +221,11 @@ def has_preprocessors(config: Any) -> bool:
 
 def preprocessor_of(connector: Any) -> Any:
     return connector._preprocessor
+
+
+def actor_layers(network: Any) -> list[Any]:
+    """Returns the parts of a ``FullyConnectedNetwork`` that lead to its outputs."""
+    return [each for each in (network._hidden_layers, network._logits) if each is not None]
 
 
 def is_training(connector: Any) -> bool:

@@ -1,19 +1,21 @@
 """The runner for many agents on RLlib's new API stack."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import gymnasium as gym
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.utils.metrics import NUM_AGENT_STEPS_SAMPLED, NUM_MODULE_STEPS_SAMPLED
 
 from external_env._core.records import REMEMBERED_AGENTS, EpisodePart, EpisodeState
 from external_env._spaces.spaces import ONLY_AGENT, Agent
 from external_env.errors import ConfigurationError
-from external_env.rllib import internals
+from external_env.rllib import _compat, internals
 from external_env.rllib.env_runner import Serving, VectorView
+from external_env.rllib.runners.new_stack import direct
 from external_env.rllib.runners.new_stack.multi_agent import AgentsConnectorPolicy
 from external_env.rllib.runners.new_stack.multi_agent_episode import AgentsEpisode
-from external_env.rllib.runners.sampling import Sampling
+from external_env.rllib.runners.sampling import RunnerPolicy, Sampling
 
 _ANY_AGENT = "any agent"
 
@@ -36,19 +38,33 @@ class ExternalMultiAgentEnvRunner(Serving, MultiAgentEnvRunner):
             internals.admit_any_agent(internals.env_to_module(self))
             internals.admit_any_agent(internals.module_to_env(self))
 
-    def _make_policy(self, sampling: Sampling) -> AgentsConnectorPolicy:
-        return AgentsConnectorPolicy(self, sampling, self._exploration)
+    def _make_policy(self, sampling: Sampling) -> RunnerPolicy:
+        is_direct = direct.can_serve(self, sampling)
+        kind = direct.AgentsDirectModules if is_direct else AgentsConnectorPolicy
+        return kind(self, sampling, self._exploration)
 
     def _log_metrics(
         self, parts: list[EpisodePart], episodes: list[Any], ended: list[EpisodePart]
     ) -> None:
+        by_agent, by_module, counted = Counter[str](), Counter[str](), set(ended)
         for part, episode in zip(parts, episodes, strict=True):
-            steps = [f.trajectory.agent for f in part.fragments for _ in range(f.start, f.stop)]
-            internals.log_steps(self, part.length, filter(self._is_reported, steps), episode)
-            if part.is_last and part in ended:
+            internals.log_steps(self, part.length, [], episode)
+            for agent, chunk in episode.agent_episodes.items():
+                by_module[chunk.module_id] += len(chunk)
+                if self._is_reported(agent):
+                    by_agent[str(agent)] += len(chunk)
+            if part in counted:
                 self._log_episode(part.episode, episode)
         if not parts:  # Algorithms read the step count even then.
             internals.log_steps(self, 0, [], AgentsEpisode())
+        # RLlib's own method would log these step by step.
+        for key, counts in (
+            (NUM_AGENT_STEPS_SAMPLED, by_agent),
+            (NUM_MODULE_STEPS_SAMPLED, by_module),
+        ):
+            for name, count in counts.items():
+                _compat.log_count(self.metrics, (key, name), count)
+                _compat.log_lifetime_count(self.metrics, (f"{key}_lifetime", name), count)
 
     def _log_episode(self, ended: EpisodeState, episode: AgentsEpisode) -> None:
         returns = ended.returns_by_agent()

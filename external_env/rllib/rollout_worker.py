@@ -19,10 +19,18 @@ from external_env.rllib.algorithms.last_good import is_finite
 from external_env.rllib.algorithms.stock import warn_of_faults
 from external_env.rllib.runners.formats import Networks
 from external_env.rllib.runners.group import introduce
+from external_env.rllib.runners.old_stack import direct
 from external_env.rllib.runners.old_stack.acting import ActingPolicies
+from external_env.rllib.runners.old_stack.batches import WorkerLink
 from external_env.rllib.runners.old_stack.export import WorkerExporter
 from external_env.rllib.runners.old_stack.policy import OldStackPolicy
-from external_env.rllib.runners.sampling import Sampling, create_env, is_trainers_own, sampling_of
+from external_env.rllib.runners.sampling import (
+    RunnerPolicy,
+    Sampling,
+    create_env,
+    is_trainers_own,
+    sampling_of,
+)
 from external_env.rllib.runners.settings import refuse_unsupported
 
 _log = logging.getLogger(__name__)
@@ -134,9 +142,7 @@ class ExternalRolloutWorker(RolloutWorker):
             self.config,
             self.worker_index,
             self._networks,
-            make_policy=lambda sampling: OldStackPolicy(
-                self, sampling, self._acting, self._episode_metrics.append
-            ),
+            make_policy=self._make_policy,
             weights_version=lambda: self._acting.version(),
             export_policy=lambda: exporter.export(),
         )
@@ -147,6 +153,10 @@ class ExternalRolloutWorker(RolloutWorker):
         self._acting = ActingPolicies(self, needs_copies=needs_copies)
         exporter = WorkerExporter(self, sampling, self._acting)
         return sampling
+
+    def _make_policy(self, sampling: Sampling) -> RunnerPolicy:
+        link = WorkerLink(self, sampling, self._acting, self._episode_metrics.append)
+        return direct.DirectModels(link) if direct.can_serve(link) else OldStackPolicy(link)
 
     def _introduce(self, sampling: Sampling) -> None:
         self.env = sampling.env

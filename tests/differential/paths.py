@@ -13,7 +13,7 @@ from external_env import rllib
 from external_env.testing._rig import build_quickly, sampled_steps
 from tests.differential.scenarios import NUM_EPISODES
 from tests.helpers import LONG_WAIT_S, policy_of
-from tests.networks import Watching
+from tests.networks import Watching, WatchingEnds
 
 AGENT = "only"
 
@@ -22,7 +22,7 @@ AGENT = "only"
 class Path:
     inference: str = "in process"
     many_agents: bool = False
-    has_callback: bool = False
+    callback: str | None = None
 
 
 @dataclass
@@ -75,8 +75,8 @@ def follow(scenario, path):
     spaces = scenario.action_space, scenario.observation_space
     agents = {"agents": [AGENT]} if path.many_agents else {}
     config = scenario.config(many_agents=path.many_agents)
-    if path.has_callback:
-        config.callbacks(Watching)
+    if path.callback:
+        config.callbacks({"step": Watching, "end": WatchingEnds}[path.callback])
     with ExitStack() as cleanup:
         trainer = cleanup.enter_context(ThreadPoolExecutor(1))
         if path.inference == "in process":

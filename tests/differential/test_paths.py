@@ -20,7 +20,9 @@ from tests.differential.paths import Path, distributions_in, follow, set_weights
 from tests.differential.scenarios import Move, Scenario, scenarios
 
 OTHER_PATHS = [
-    Path(has_callback=True),
+    Path(callback="step"),
+    Path(callback="end"),
+    Path(many_agents=True, callback="step"),
     Path("remote"),
     Path("local"),
     Path(many_agents=True),
@@ -219,17 +221,23 @@ def test_greedy_actions_agree_on_every_path(space):
     assert_every_path_agrees(Scenario("new", "ppo", space, seen, model, **settings, **script))
 
 
+def expected_policy(scenario, path):
+    if scenario.stack == "old":
+        is_direct = not (path.callback == "step" or scenario.is_recurrent or scenario.has_filter)
+        return "DirectModels" if is_direct else "OldStackPolicy"
+    kind = "ConnectorPolicy" if path.callback == "step" else "DirectModules"
+    return f"Agents{kind}" if path.many_agents else kind
+
+
 def assert_every_path_agrees(scenario):
-    stack, first = scenario.stack, follow(scenario, Path())
-    if stack == "new":
-        assert first.policy == ("ConnectorPolicy" if scenario.is_recurrent else "DirectPolicy")
+    first = follow(scenario, Path())
+    assert first.policy == expected_policy(scenario, Path())
     assert_follows_the_script(scenario, first)
     assert_each_probability_is_its_actions(scenario, first)
     assert_as_rllibs_own_runner(scenario, first)
     for path in OTHER_PATHS:
         outcome = follow(scenario, path)
-        takes_connectors = stack == "new" and (path.has_callback or path.many_agents)
-        assert outcome.policy.endswith("ConnectorPolicy" if takes_connectors else first.policy)
+        assert outcome.policy == expected_policy(scenario, path)
         assert_follows_the_script(scenario, outcome)
         assert_each_probability_is_its_actions(scenario, outcome)
         assert_agree(scenario, path, outcome, first)

@@ -21,6 +21,7 @@ from external_env.offline._estimators import Totals
 from external_env.rllib import recipe
 from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from tests.helpers import Script, collector_of, passive_env, play, set_clock
+from tests.networks import use_connectors
 from tests.offline.calibration import PROBLEMS
 from tests.offline.flips import STATE, prefers_one
 
@@ -175,7 +176,9 @@ def test_a_greedy_continuous_action_has_no_density(checkpoint, api_stack, tmp_pa
     space, steps = Box(0, 10, (1,)), tmp_path / "steps"
     folder, _ = checkpoint(recipe("pg", stack=api_stack), space)
     env = Script(lambda env: [play(env, [1, 2]) for _ in range(30)], space, STATE, record_to=steps)
-    runner = Checkpoint.read(folder).runner(env, explore=False, may_be_direct=may_be_direct)
+    runner = Checkpoint.read(folder).runner(env, explore=False)
+    if not may_be_direct:
+        use_connectors(runner)
     runner.sample()
     runner.stop()
     assert pd.read_parquet(steps)["action_logp"].isna().tolist() == [True] * 60

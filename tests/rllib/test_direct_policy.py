@@ -13,10 +13,10 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from external_env._inference.networks import Mlp
-from external_env.rllib import ExternalEnvRunner, PGConfig, recipe
+from external_env.rllib import ExternalEnvRunner, PGConfig, internals, recipe
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.rllib.recipes import flatten_unless_box
-from external_env.rllib.runners.new_stack.direct import DirectPolicy
+from external_env.rllib.runners.direct import DirectPolicy
 from external_env.testing._rig import build_quickly, sampled_steps
 from mock_envs import CountingEnv
 from serving_adapters import MultiServing, PartOffPolicyServing, SimpleServing
@@ -38,7 +38,7 @@ def sample(config, env, is_fast):
     try:
         torch.manual_seed(0)
         batches = [runner.sample() for _ in range(3)]
-        assert (type(policy_of(runner)) is DirectPolicy) == is_fast
+        assert isinstance(policy_of(runner), DirectPolicy) == is_fast
         return batches
     finally:
         runner.stop()
@@ -188,9 +188,8 @@ def test_the_filter_learns_only_from_episodes_that_train(runner_on, in_thread, i
     caller = in_thread(play)
     runner.sample(num_timesteps=1)
     caller.result()
-    for _ in range(2):  # Asking for the inputs must not teach the filter either.
-        scaled = policy_of(runner).inputs([np.float32([[2.0], [4.0]])])
-        np.testing.assert_allclose(scaled, [[0], [2**0.5]], atol=1e-5)
+    statistics = internals.filter_of(internals.env_to_module(runner)[0], None).running_stats
+    np.testing.assert_allclose([statistics.mean, statistics.std], [[2], [2**0.5]], atol=1e-5)
 
 
 def test_dqn_explores_on_its_schedule(runner_on):
@@ -234,7 +233,7 @@ def test_it_serves_the_modules_own_numbers_however_the_weights_change(model):
     runner = ExternalEnvRunner(config=config, env_creator=lambda _: SimpleServing(CountingEnv([9])))
     try:
         runner.sample()
-        assert type(policy_of(runner)) is DirectPolicy
+        assert isinstance(policy_of(runner), DirectPolicy)
         for change in torch.Tensor.mul_, torch.Tensor.mul:
             for weights in runner.module.parameters():
                 weights.data = change(weights.data, -0.5)
@@ -257,10 +256,9 @@ class OwnModule(PGTorchRLModule):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda c: c.callbacks(on_episode_end=lambda **_: None),
+        lambda c: c.callbacks(on_episode_start=lambda **_: None),
         lambda c: c.env_runners(env_to_module_connector=lambda *_: Doubles()),
         lambda c: c.rl_module(rl_module_spec=RLModuleSpec(OwnModule)),
-        lambda c: c.rl_module(model_config={"use_lstm": True}),
         lambda c: c.env_runners(episodes_to_numpy=False),
     ],
 )

@@ -141,17 +141,11 @@ class Checkpoint:
             config = self.config()
             return self._spaces_of_env(config) or self._spaces_as_shown(config)
 
-    def runner(self, env: ExternalEnv, *, explore: bool, may_be_direct: bool = True) -> Any:
-        """Returns a local runner, whose connectors' statistics no longer change.
-
-        Args:
-            may_be_direct: With False, every action goes through RLlib's own pipeline.
-        """
+    def runner(self, env: ExternalEnv, *, explore: bool) -> Any:
+        """Returns a local runner, whose connectors' statistics no longer change."""
         with self._explained(f" for the spaces {env.observation_space} and {env.action_space}"):
             if not self.is_old_stack:
-                runner = bare_runner(
-                    self.config(), env, explore=explore, may_be_direct=may_be_direct
-                )
+                runner = bare_runner(self.config(), env, explore=explore)
                 return self._restored(runner, env)
             from external_env.rllib.checkpoints import old_stack
 
@@ -237,14 +231,13 @@ class Checkpoint:
 
 
 def _idle_runner(checkpoint: Checkpoint, spaces: Spaces) -> Any:
-    return checkpoint.runner(env_without_loop(spaces), explore=False, may_be_direct=False)
+    return checkpoint.runner(env_without_loop(spaces), explore=False)
 
 
-def bare_runner(config: Any, env: ExternalEnv, *, explore: bool, may_be_direct: bool = True) -> Any:
+def bare_runner(config: Any, env: ExternalEnv, *, explore: bool) -> Any:
     """A new-stack runner for a training config, with fresh weights."""
     runner_class = ExternalMultiAgentEnvRunner if has_many_agents(env) else ExternalEnvRunner
     config = _alone(config, explore)
-    config.episodes_to_numpy &= may_be_direct  # The direct policy needs this setting.
     runner = runner_class(config=config, env_creator=lambda _: env)
     internals.freeze_filters(internals.learning_filters(internals.env_to_module(runner).connectors))
     return runner

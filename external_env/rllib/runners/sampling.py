@@ -51,6 +51,10 @@ class RunnerPolicy(BasePolicy):
     def prepare(self) -> None:
         """Takes up the runner's present weights and settings. The policy is idle meanwhile."""
 
+    def lookback(self, config: Any) -> int:
+        """Returns how many earlier steps a stateless policy needs before each fragment."""
+        return int(config.episode_lookback_horizon)
+
     def set_exploring(self, explore: bool) -> None:
         """Overrules the config, for a policy that only acts."""
         raise NotImplementedError
@@ -111,6 +115,10 @@ class Sampling:
         if self._policy is None:
             self._policy = self._make_policy(self)
         return self._policy
+
+    @property
+    def only_acts(self) -> bool:
+        return not self._keeps
 
     def agent_spaces(self) -> dict[Agent, tuple[Any, Any]]:
         """Returns each agent's observation space and action space, as RLlib is shown them."""
@@ -212,7 +220,7 @@ class Sampling:
             )
             # A stateful policy has kept the steps itself, in RLlib's form.
             is_stateful = self.policy.is_stateful
-            lookback = 0 if is_stateful else config.episode_lookback_horizon
+            lookback = 0 if is_stateful else self.policy.lookback(config)
             self._sampler = Sampler(
                 self.state.collector,
                 self.policy,

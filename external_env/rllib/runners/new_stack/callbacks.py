@@ -7,7 +7,8 @@ from ray.rllib.callbacks.utils import make_callback
 
 from external_env.rllib import internals
 
-EPISODE_CALLBACKS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
+CALLBACKS_ON_STEPS = ("on_episode_created", "on_episode_start", "on_episode_step")
+"""These are shown an episode that is under way, and may change what the policy sees."""
 
 
 def has_callback(runner: Any, name: str) -> bool:

@@ -35,10 +35,11 @@ from external_env.rllib.runners.actions import (
     in_place_of,
     one_as_drawn,
 )
+from external_env.rllib.runners.exploration import Exploration
 from external_env.rllib.runners.formats import Formats
 from external_env.rllib.runners.new_stack.callbacks import call_back, has_callback
 from external_env.rllib.runners.new_stack.default_modules import stock_name
-from external_env.rllib.runners.new_stack.exploration import Exploration
+from external_env.rllib.runners.new_stack.multi_agent_episode import mark_ended
 from external_env.rllib.runners.sampling import RunnerPolicy, Sampling
 
 # How many steps of an episode that is not trained on are held before they are let go.
@@ -362,11 +363,6 @@ class ConnectorPolicy(RunnerPolicy):
         self, live: LiveEpisode, chunks: dict[Agent, Any], length: int, ended: EpisodeState | None
     ) -> Any:
         return chunks.get(ONLY_AGENT)
-
-
-def mark_ended(shown: Any, episode: EpisodeState) -> None:
-    shown.is_terminated = episode.ending is Ending.TERMINATED
-    shown.is_truncated = episode.ending is Ending.TRUNCATED
 
 
 def _has_discrete_part(event: Event) -> bool:

@@ -12,7 +12,6 @@ from gymnasium import spaces
 from ray.rllib.core.columns import Columns
 
 from external_env._inference.distributions import Head
-from external_env._inference.networks import Activation, Dense, Mlp
 from external_env._spaces.layout import Batch
 from external_env.rllib import internals
 from external_env.rllib.algorithms.scales import ObservationScale
@@ -45,11 +44,6 @@ _DISTRIBUTIONS = (
 _SQUASHED: dict[str | None, Head] = {
     "TorchSquashedGaussian": "squashed",
     "SquashedMeanGaussian": "squashed_mean",
-}
-_ACTIVATIONS: dict[type, Activation] = {
-    torch.nn.Tanh: "tanh",
-    torch.nn.ReLU: "relu",
-    torch.nn.SiLU: "swish",
 }
 
 
@@ -127,32 +121,6 @@ def scale_of(module: Any) -> ObservationScale | None:
     return getattr(module, "observation_scale", None)
 
 
-def mlp_of(module: Any) -> Mlp | None:
-    """Returns a default module's network if it is a simple MLP. The arrays are torch's own.
-
-    It takes inputs that the module's observation scale, if there is one, has been applied to.
-    """
-    if not is_default(module) or module.is_stateful() or getattr(module, "num_atoms", 1) > 1:
-        return None
-    encoder = _first_of(module, "pi_encoder", "encoder", "_encoder")
-    encoder = _first_of(encoder, "actor_encoder", "encoder") or encoder
-    # DQN's advantages rank the actions just as its action values do.
-    head = _first_of(module, "af", "pi", "_pi_head")
-    if (stock_name(encoder), stock_name(head)) != ("TorchMLPEncoder", "TorchMLPHead"):
-        return None
-    layers: list[Dense] = []
-    for layer in *encoder.net.mlp, *head.net.mlp:
-        if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32:
-            bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias
-            layers.append(Dense(_array(layer.weight).T, _array(bias)[None]))
-        elif type(layer) in _ACTIVATIONS and layers[-1].activation == "linear":
-            layers[-1].activation = _ACTIVATIONS[type(layer)]
-        else:
-            return None
-    limit = float(head.log_std_clip_param_const) if head.clip_log_std else None
-    return Mlp(layers, limit, getattr(module, "masked_value", None))
-
-
 class TorchNetwork(torch.nn.Module):
     """Any module as a function of tensors: from inputs and state, to outputs and the next state."""
 
@@ -197,11 +165,3 @@ class TorchNetwork(torch.nn.Module):
         if hasattr(module, "masked_value"):
             advantages = apply_mask(advantages, batch[Columns.OBS], module.masked_value)
         return advantages, outputs
-
-
-def _first_of(owner: Any, *names: str) -> Any:
-    return next((each for name in names if (each := getattr(owner, name, None)) is not None), None)
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().cpu().numpy()

@@ -1,184 +1,261 @@
-"""Serves RLlib's default networks without its connectors, on whichever thread asks for an action.
+"""The direct policy on the new API stack: where it may serve, and the episodes that it makes."""
 
-The training data is the same, to rounding. It is used only where that is known to hold.
-"""
-
+import functools
 import itertools
 import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from external_env._core import buffer
-from external_env._core.records import (
-    EpisodePart,
-    Event,
-    Observations,
-    PolicyOutput,
-    Trajectory,
-)
-from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, Actor
-from external_env._inference.preprocessing import require_known_categories
-from external_env._spaces.layout import Batch, join
-from external_env._spaces.spaces import ONLY_AGENT
+from external_env._core.records import EpisodePart, EpisodeState, Event, Fragment, Trajectory
+from external_env._inference.actor import Actor
+from external_env._spaces.spaces import ONLY_AGENT, Agent, Layouts
+from external_env.errors import ConfigurationError
 from external_env.rllib import internals
-from external_env.rllib.runners.actions import as_sampled
+from external_env.rllib.runners.actions import unknown_policy
+from external_env.rllib.runners.direct import DirectPolicy, Team, TorchNoise, maps_without_episode
+from external_env.rllib.runners.exploration import Exploration
 from external_env.rllib.runners.new_stack import default_modules, episodes
-from external_env.rllib.runners.new_stack.callbacks import EPISODE_CALLBACKS, has_callback
-from external_env.rllib.runners.new_stack.exploration import Exploration
-from external_env.rllib.runners.sampling import RunnerPolicy, Sampling
+from external_env.rllib.runners.new_stack.callbacks import (
+    CALLBACKS_ON_STEPS,
+    call_back,
+    has_callback,
+)
+from external_env.rllib.runners.new_stack.multi_agent_episode import AgentsEpisode
+from external_env.rllib.runners.new_stack.numpy_networks import network_of
+from external_env.rllib.runners.sampling import Sampling
 
 
 def can_serve(runner: Any, sampling: Sampling) -> bool:
     """Whether every part that RLlib's pipeline would run is one that this policy reproduces."""
-    module, found = runner.module, default_modules.known_preprocessors(runner)
-    (formats,) = sampling.formats.values()
+    found, formats = default_modules.known_preprocessors(runner), sampling.formats.values()
+    modules = runner.module.values() if sampling.spaces.is_multi_agent else [runner.module]
     return (
-        default_modules.is_default(module)
-        and default_modules.head_of(module) is not None
-        and not module.is_stateful()
-        and next(module.parameters()).device.type == "cpu"
+        not sampling.only_acts
+        and all(map(_is_known, modules))
         and isinstance(found, dict)
-        and ("FlattenObservations" in found or isinstance(formats.observation.space, spaces.Box))
+        and (
+            "FlattenObservations" in found
+            or all(isinstance(each.observation.space, spaces.Box) for each in formats)
+        )
         and all(
-            each.shape is not None and len(each.shape) <= 1 for each in formats.action.policy_leaves
+            leaf.shape is not None and len(leaf.shape) <= 1
+            for each in formats
+            for leaf in each.action.policy_leaves
         )
         and runner.config.episodes_to_numpy
-        and not any(has_callback(runner, name) for name in EPISODE_CALLBACKS)
+        and not any(has_callback(runner, name) for name in CALLBACKS_ON_STEPS)
+        and maps_without_episode(runner.config.policy_mapping_fn, sampling.spaces)
     )
 
 
-class _TorchNoise:
-    """Draws from torch's global generator, as RLlib does, and so follows the config's seed."""
-
-    def __init__(self) -> None:
-        self._shape: tuple[int, ...] | None = None
-
-    def exponential(self, shape: tuple[int, ...]) -> np.ndarray:
-        if shape != self._shape:
-            self._shape, self._tensor = shape, torch.empty(shape)
-            self._array = self._tensor.numpy()
-        self._tensor.exponential_()
-        return self._array
-
-    def normal(self, shape: tuple[int, ...]) -> np.ndarray:
-        return torch.randn(shape).numpy()
-
-    def uniform(self, shape: tuple[int, ...]) -> np.ndarray:
-        return torch.rand(shape).numpy()
+def _is_known(module: Any) -> bool:
+    return (
+        default_modules.is_default(module)
+        and default_modules.head_of(module) is not None
+        and next(module.parameters()).device.type == "cpu"
+    )
 
 
-class DirectPolicy(RunnerPolicy):
-    """A stateless policy for one agent. All that it needs again is stored in the buffer's rows."""
+@dataclass(slots=True)
+class _EpisodeNotes:
+    outline: Any = None
+    """With many agents, an episode without steps. It knows each agent's policy."""
+    finished: list[Fragment] = field(default_factory=list)
+    """For ``on_episode_end``, all the steps of the agents that have finished."""
+    shown: dict[Trajectory, SingleAgentEpisode] = field(default_factory=dict)
+    """Those steps as the callback has left them."""
+
+
+class DirectModules(DirectPolicy):
+    """The last group of methods is what differs with many agents."""
 
     def __init__(self, runner: Any, sampling: Sampling, exploration: Exploration) -> None:
-        self._runner, self._exploration = runner, exploration
-        (formats,) = sampling.formats.values()
-        self._format, self._scale = formats.observation, formats.action
-        found = default_modules.known_preprocessors(runner)
-        head = default_modules.head_of(runner.module)
-        assert isinstance(found, dict)
-        assert head is not None
-        self._steps = list(self._format.steps)
-        if "FlattenObservations" in found:
-            self._steps.append(self._format.flatten_step(is_sorted=True))
-        self._filter = found.get("MeanStdFilter")
-        self._stores_inputs = bool(self._steps or self._filter)
-        self._network = default_modules.TorchNetwork(runner.module).in_numpy
-        self.actor = Actor(self._network, head, self._scale, _TorchNoise())
-        self._episodes = episodes.EpisodeMaker(
-            uuid.uuid4().hex[:20], internals.env_to_module(runner).observation_space, self._scale
-        )
-        self._weights: list[int] = []
-        self._parameters = list(runner.module.parameters())
-
-    def prepare(self) -> None:
-        runner, module, actor = self._runner, self._runner.module, self.actor
-        # The MLP shares torch's memory, so it is stale only if a tensor has been replaced.
-        if (weights := [each.data_ptr() for each in self._parameters]) != self._weights:
-            self._weights = weights
-            mlp, scale = default_modules.mlp_of(module), default_modules.scale_of(module)
-            actor.network = scale.before(mlp) if mlp and scale else mlp or self._network
-        actor.explore, actor.version = self._exploration.is_on, internals.weights_version(runner)
-        actor.epsilon = default_modules.epsilon_of(module, self._exploration.timestep)
+        super().__init__(exploration)
+        self._runner, self._sampling = runner, sampling
+        self.needs_whole_episodes = has_callback(runner, "on_episode_end")
+        # RLlib needs ids without "_" that never come again.
+        self._ids = map(f"{uuid.uuid4().hex[:20]}{{:012x}}".format, itertools.count())
+        self._makers: dict[Team, episodes.EpisodeMaker] = {}
 
     def networks(self) -> list[Any]:
         return [self._runner.module]
 
-    def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
-        values, trajectories = observations[0].values, observations[0].trajectories
-        if len(observations) > 1:
-            values = join([each.values for each in observations])
-            trajectories = [own for each in observations for own in each.trajectories]
-        inputs = self.inputs(values, trajectories) if self._stores_inputs else values[0]
-        if not self._exploration.is_random:
-            output, _ = self.actor.act(inputs, [])
-        else:
-            actions = join([self._exploration.random_action(self._scale.layout) for _ in inputs])
-            extras, _ = self.actor.score(inputs, [], actions)
-            output = PolicyOutput(actions, version=self.actor.version, extras=extras)
-        if self._stores_inputs:
-            output.extras = {**output.extras, episodes.INPUTS: inputs}
-        if len(observations) == 1:
-            return [output]
-        ends = itertools.accumulate((len(each.trajectories) for each in observations), initial=0)
-        return [output.rows(start, stop) for start, stop in itertools.pairwise(ends)]
-
-    def observe(self, events: Sequence[Event]) -> None:
-        inputs = []
+    def commit(self, events: Sequence[Event], ended: EpisodeState | None) -> None:
+        if not self.needs_whole_episodes:
+            return
         for event in events:
-            if event.observation is None or not (event.logged or self._stores_inputs):
-                continue
-            own = self.inputs(event.observation, [event.trajectory] * len(event.rows))
-            event.extras = {episodes.INPUTS: own} if self._stores_inputs else {}
-            inputs += [own] if event.logged else []
-        if inputs:
-            self._score([event for event in events if event.logged], np.concatenate(inputs))
+            if event.all_steps is not None:
+                event.trajectory.episode.policy_notes.finished.append(event.all_steps)
+        if ended and ended.length:
+            self._show(ended)
 
-    def inputs(self, values: Batch, trajectories: Sequence[Trajectory] = ()) -> np.ndarray:
-        """Returns what the network takes. A filter learns from the trajectories that train."""
-        require_known_categories(self._format.layout, values)
-        for step in self._steps:
-            values = step(values)
-        if self._filter is None:
-            return values[0]
-        normalize = internals.filter_of(self._filter, ONLY_AGENT)
-        is_learning = bool(internals.learning_filters([self._filter]))
-        updates = [is_learning and each.episode.training_enabled for each in trajectories]
-        rows = itertools.zip_longest(values[0], updates)
-        return np.array([normalize(row, update=bool(update)) for row, update in rows])
+    def to_samples(self, parts: list[EpisodePart]) -> list[Any]:
+        """Returns an episode for each part, or ``None`` if one agent's part has no step."""
+        fragments = [each for part in parts for each in part.fragments]
+        chunks = {each: chunk for each in fragments if (chunk := self._as_shown(each)) is not None}
+        chunks |= self._chunks([each for each in fragments if each not in chunks], as_lists=False)
+        samples = []
+        for part in parts:
+            own = {each.trajectory.agent: chunks[each] for each in part.fragments}
+            samples.append(self._assemble(part.episode, own, part.length, is_last=part.is_last))
+            if part.is_last:
+                self.forget(part.episode)
+        return samples
 
-    def to_samples(self, parts: list[EpisodePart]) -> list[SingleAgentEpisode | None]:
-        """Returns an episode for each part, or ``None`` if the part has no step."""
-        fragments = [part.fragments[0] for part in parts if part.fragments]
-        observations = episodes.INPUTS if self._stores_inputs else (buffer.OBSERVATION, 0)
-        made = iter(self._episodes.make(fragments, observations) if fragments else ())
-        return [next(made) if part.fragments else None for part in parts]
+    def forget(self, episode: EpisodeState) -> None:
+        if episode.policy_notes is not None and episode.ending is not None:
+            episode.policy_notes = None
 
-    def _score(self, events: list[Event], inputs: np.ndarray) -> None:
-        """Gives actions from elsewhere the columns that the policy's own have."""
-        outputs = [event.logged for event in events if event.logged]
-        columns, _ = self.actor.score(inputs, [], join([o.unclipped or o.actions for o in outputs]))
-        start = 0
-        for event, output in zip(events, outputs, strict=True):
-            own = {
-                name: column[start : start + len(event.rows)] for name, column in columns.items()
-            }
-            start += len(event.rows)
-            if POLICY_LOGP in own:
-                own[POLICY_LOGP], own[DIST_INPUTS] = as_sampled(
-                    self._scale,
-                    output,
-                    own[POLICY_LOGP],
-                    own[DIST_INPUTS],
-                    is_greedy=self._exploration.is_greedy,
-                )
-            event.extras = {
-                **(event.extras or {}),
-                **own,
-                episodes.SCORED_VERSION: self.actor.version,
-            }
+    def _admit(self, trajectory: Trajectory) -> tuple[str, str]:
+        episode = trajectory.episode
+        episode.policy_notes = episode.policy_notes or self._open()
+        return self._module_id(trajectory), next(self._ids)
+
+    def _new_team(self, policy_id: str, layouts: Layouts) -> Team:
+        module, formats = self._module(policy_id), self._sampling.formats[layouts]
+        found = default_modules.known_preprocessors(self._runner)
+        head = default_modules.head_of(module)
+        assert isinstance(found, dict)
+        if head is None:
+            raise ConfigurationError(
+                f"The policy {policy_id!r} was added after sampling began, and has a distribution "
+                "of your own. Name a policy of its class in the config from the start."
+            )
+        steps, space = list(formats.observation.steps), formats.observation.space
+        if "FlattenObservations" in found:
+            steps.append(formats.observation.flatten_step(is_sorted=True))
+        filter_ = None
+        if "MeanStdFilter" in found:
+            filter_ = functools.partial(_filtered, found["MeanStdFilter"])
+        network = default_modules.TorchNetwork(module)
+        actor = Actor(network.in_numpy, head, formats.action, TorchNoise())
+        team = Team(policy_id, layouts.observation, steps, actor, network.initial_state(), filter_)
+        space = module.observation_space if found else space
+        self._makers[team] = episodes.EpisodeMaker(team, space, module.get_initial_state())
+        return team
+
+    def _update(self, team: Team) -> None:
+        module, actor = self._module(team.policy_id), team.actor
+        if module is None:
+            return
+        team.follow(module, lambda: network_of(module))
+        actor.explore = self._exploration.is_on
+        actor.version = internals.weights_version(self._runner)
+        actor.epsilon = default_modules.epsilon_of(module, self._exploration.timestep)
+
+    def _chunks(self, fragments: list[Fragment], *, as_lists: bool) -> dict[Fragment, Any]:
+        """Fragments that were gathered together share their columns, and are converted together."""
+        groups: dict[tuple[Team, int], list[Fragment]] = {}
+        for each in fragments:
+            groups.setdefault((self.group_of(each.trajectory), id(each.columns)), []).append(each)
+        chunks = {}
+        for (team, _), own in groups.items():
+            chunks.update(zip(own, self._makers[team].make(own, as_lists=as_lists), strict=True))
+        return chunks
+
+    def _show(self, ended: EpisodeState) -> None:
+        """Calls ``on_episode_end`` with the whole episode."""
+        notes: _EpisodeNotes = ended.policy_notes
+        chunks = self._chunks(notes.finished, as_lists=True)
+        notes.finished, notes.shown = [], {each.trajectory: own for each, own in chunks.items()}
+        shown = self._whole(ended, {each.agent: chunk for each, chunk in notes.shown.items()})
+        internals.set_duration(shown, ended.seconds)
+        if not self._sampling.keeps(ended):
+            self.forget(ended)
+        call_back(
+            self._runner,
+            "on_episode_end",
+            episode=shown,
+            prev_episode_chunks=[],
+            env=self._sampling.env,
+            rl_module=self._runner.module,
+            env_index=0,
+        )
+
+    def _as_shown(self, fragment: Fragment) -> SingleAgentEpisode | None:
+        """What the callback has changed in steps that had not left yet is trained on."""
+        whole = fragment.trajectory.episode.policy_notes.shown.get(fragment.trajectory)
+        if whole is None:
+            return None
+        if (fragment.start, fragment.stop) == (0, len(whole)):
+            return whole.to_numpy()
+        span = slice(fragment.start, fragment.stop)
+        chunk = whole.slice(span, len_lookback_buffer=fragment.lookback)
+        internals.copy_identity(whole, chunk)
+        return chunk.to_numpy()
+
+    # With one agent, its chunk is the episode.
+
+    def _open(self) -> _EpisodeNotes:
+        return _EpisodeNotes()
+
+    def _module_id(self, trajectory: Trajectory) -> str:
+        return str(DEFAULT_MODULE_ID)
+
+    def _module(self, module_id: str) -> Any:
+        return self._runner.module
+
+    def _whole(self, ended: EpisodeState, chunks: dict[Agent, Any]) -> Any:
+        return chunks[ONLY_AGENT]
+
+    def _assemble(
+        self, episode: EpisodeState, chunks: dict[Agent, Any], length: int, *, is_last: bool
+    ) -> Any:
+        return chunks.get(ONLY_AGENT)
+
+
+class AgentsDirectModules(DirectModules):
+    merges_agents = True
+
+    def _open(self) -> _EpisodeNotes:
+        mapping = self._runner.config.policy_mapping_fn
+        return _EpisodeNotes(AgentsEpisode(next(self._ids), agent_to_module_mapping_fn=mapping))
+
+    def _module_id(self, trajectory: Trajectory) -> str:
+        outline, agent = trajectory.episode.policy_notes.outline, trajectory.agent
+        module_id: str = outline.module_for(agent)
+        if module_id not in self._runner.module:
+            raise unknown_policy(agent, module_id, self._runner.module.keys())
+        outline.forget_a_policy(trajectory.episode.trajectories)
+        return module_id
+
+    def _module(self, module_id: str) -> Any:
+        """Returns ``None`` for a module that has been removed."""
+        return self._runner.module.get(module_id)
+
+    def _whole(self, ended: EpisodeState, chunks: dict[Agent, Any]) -> Any:
+        outline = ended.policy_notes.outline
+        whole = outline.part(self._named(outline, chunks), 0, ended.length)
+        whole.end_as(ended, outline)
+        internals.share_notes(whole, outline)
+        return whole
+
+    def _assemble(
+        self, episode: EpisodeState, chunks: dict[Agent, Any], length: int, *, is_last: bool
+    ) -> Any:
+        outline = episode.policy_notes.outline
+        return outline.next_part(self._named(outline, chunks), length, episode if is_last else None)
+
+    def _named(self, outline: AgentsEpisode, chunks: dict[Agent, Any]) -> dict[Agent, Any]:
+        for agent, chunk in chunks.items():
+            chunk.agent_id, chunk.multi_agent_episode_id = agent, outline.id_
+        return chunks
+
+
+def _filtered(connector: Any, rows: np.ndarray, trajectories: Sequence[Trajectory]) -> np.ndarray:
+    """A ``MeanStdFilter`` has statistics for each agent, and learns from episodes that train."""
+    is_learning = bool(internals.learning_filters([connector]))
+    return np.array(
+        [
+            internals.filter_of(connector, each.agent)(
+                row, update=is_learning and each.episode.training_enabled
+            )
+            for row, each in zip(rows, trajectories, strict=True)
+        ]
+    )

@@ -11,8 +11,9 @@ from external_env._inference.actor import ExportedActor, ExportedPolicy
 from external_env._inference.networks import Mlp, Onnx
 from external_env._spaces.spaces import Agent
 from external_env.rllib import internals
+from external_env.rllib.runners.exploration import Exploration
 from external_env.rllib.runners.new_stack import default_modules
-from external_env.rllib.runners.new_stack.exploration import Exploration
+from external_env.rllib.runners.new_stack.numpy_networks import mlp_of
 from external_env.rllib.runners.sampling import Sampling
 from external_env.rllib.runners.tracing import (
     export_by_agent,
@@ -60,7 +61,7 @@ class Exporter:
         module = self._module(module_id)
         if default_modules.head_of(module) is None:
             raise refusal(default_modules.UNKNOWN_DISTRIBUTION)
-        if module_id in self._graphs or default_modules.mlp_of(module) is not None:
+        if module_id in self._graphs or mlp_of(module) is not None:
             return
         if not isinstance(module.observation_space, spaces.Box):
             raise refusal("its module takes nested or discrete observations")
@@ -81,7 +82,7 @@ class Exporter:
             steps.append(normalize_step(internals.filter_of(found["MeanStdFilter"], agent)))
         network: Mlp | Onnx | None
         if (graph := self._graphs.get(module_id)) is None:
-            network = copy.deepcopy(default_modules.mlp_of(module))
+            network = copy.deepcopy(mlp_of(module))
             if (observation_scale := default_modules.scale_of(module)) is not None:
                 steps.append(observation_scale.as_step())
         else:

@@ -5,12 +5,11 @@ from typing import Any
 
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from external_env._core.records import REMEMBERED_AGENTS, EpisodeState, Event
+from external_env._core.records import EpisodeState, Event
 from external_env._spaces.spaces import Agent
-from external_env.rllib import internals
 from external_env.rllib.runners.actions import unknown_policy
 from external_env.rllib.runners.formats import Formats
-from external_env.rllib.runners.new_stack.connectors import ConnectorPolicy, LiveEpisode, mark_ended
+from external_env.rllib.runners.new_stack.connectors import ConnectorPolicy, LiveEpisode
 from external_env.rllib.runners.new_stack.multi_agent_episode import AgentsEpisode
 
 
@@ -35,9 +34,7 @@ class AgentsConnectorPolicy(ConnectorPolicy):
         if chunk is None:
             live.shown.agent_episodes.pop(agent, None)
             live.shown.stepped = tuple(other for other in live.shown.stepped if other != agent)
-            modules = internals.modules_by_agent(live.shown)
-            if len(modules) > len(live.tracks) + REMEMBERED_AGENTS:
-                del modules[next(other for other in modules if other not in live.tracks)]
+            live.shown.forget_a_policy(live.tracks)
 
     def _show(self, events: Sequence[Event]) -> list[Any]:
         agents: dict[EpisodeState, list[Agent]] = {}
@@ -68,10 +65,4 @@ class AgentsConnectorPolicy(ConnectorPolicy):
     def _assemble(
         self, live: LiveEpisode, chunks: dict[Agent, Any], length: int, ended: EpisodeState | None
     ) -> Any:
-        episode = live.shown.part(chunks, live.shown.env_t_started, length)
-        live.shown.env_t_started += length
-        if ended is not None:
-            mark_ended(episode, ended)
-            # The metrics are also about agents whose steps have gone before.
-            internals.modules_by_agent(episode).update(internals.modules_by_agent(live.shown))
-        return episode
+        return live.shown.next_part(chunks, length, ended)

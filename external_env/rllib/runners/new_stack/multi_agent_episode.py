@@ -1,10 +1,12 @@
 """RLlib's multi-agent episode, put together from each agent's own."""
 
+from collections.abc import Collection
 from typing import Any
 
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
+from external_env._core.records import REMEMBERED_AGENTS, Ending, EpisodeState
 from external_env.rllib import _compat, internals
 
 
@@ -40,6 +42,27 @@ class AgentsEpisode(MultiAgentEpisode):
         internals.copy_identity(self, part)
         return part
 
+    def next_part(
+        self, chunks: dict[Any, Any], length: int, ended: EpisodeState | None
+    ) -> "AgentsEpisode":
+        """Returns the piece that follows the last one."""
+        part = self.part(chunks, self.env_t_started, length)
+        self.env_t_started += length
+        if ended is not None:
+            part.end_as(ended, self)
+        return part
+
+    def end_as(self, ended: EpisodeState, whole: "AgentsEpisode") -> None:
+        mark_ended(self, ended)
+        # The metrics are also about agents whose steps have gone before.
+        internals.modules_by_agent(self).update(internals.modules_by_agent(whole))
+
+    def forget_a_policy(self, playing: Collection[Any]) -> None:
+        """Forgets that of the earliest agent to have left, if too many have."""
+        modules = internals.modules_by_agent(self)
+        if len(modules) > len(playing) + REMEMBERED_AGENTS:
+            del modules[next(agent for agent in modules if agent not in playing)]
+
     def slice(self, slice_: slice, *, len_lookback_buffer: int | None = None) -> "AgentsEpisode":
         """Gives the piece its share of each agent's steps. Several learners split batches so."""
         start, stop, _ = slice_.indices(len(self))
@@ -66,3 +89,8 @@ class AgentsEpisode(MultiAgentEpisode):
         if env_steps and agent_ids is None and indices == -1:
             agent_ids = list(self.get_agents_that_stepped())
         return super()._get(indices=indices, agent_ids=agent_ids, env_steps=False, **how)
+
+
+def mark_ended(shown: Any, episode: EpisodeState) -> None:
+    shown.is_terminated = episode.ending is Ending.TERMINATED
+    shown.is_truncated = episode.ending is Ending.TRUNCATED

@@ -50,7 +50,7 @@ class Track:
 class PolicyEpisode(EpisodeV2):
     """RLlib's class can only build all the steps that it has, but a batch may end before them.
 
-    So this one keeps up the figures that callbacks read, and queues the rows for ``build``.
+    So this one keeps up the figures that callbacks read, and queues the rows for ``collect``.
     """
 
     def __init__(self, worker: Any, episode_id: int) -> None:
@@ -104,13 +104,29 @@ class PolicyEpisode(EpisodeV2):
         for agent, total in episode.returns_by_agent().items():
             self.agent_rewards[_name(agent), self.policy_for(_name(agent))] = total
 
-    def build(self, fragments: Sequence[Fragment]) -> list[tuple[str, SampleBatch]]:
+    def skip_to_end(self, last: Event, *, has_steps_left: bool) -> None:
+        """Takes an agent's last event, for a policy that has committed none before it."""
+        agent = last.trajectory.agent
+        track = self.tracks[agent]
+        self.total_agent_steps += last.trajectory.length
+        self.set_last_info(track.name, last.info)
+        is_terminated = last.ending is Ending.TERMINATED
+        internals.set_ending_of_agent(self, track.name, is_terminated=is_terminated)
+        track.has_finished = not has_steps_left
+        self._forget_if_spent(agent)
+
+    def collect(self, fragments: Sequence[Fragment]) -> list[SampleBatch]:
+        """Returns each fragment's batch, from the rows that have been committed."""
+        return [self._collect(self.tracks[each.trajectory.agent], each) for each in fragments]
+
+    def postprocess(
+        self, fragments: Sequence[Fragment], steps: list[SampleBatch]
+    ) -> list[tuple[str, SampleBatch]]:
         """Returns for each fragment its policy's id and its post-processed batch."""
         raw = {}
-        for fragment in fragments:
+        for fragment, own in zip(fragments, steps, strict=True):
             track = self.tracks[fragment.trajectory.agent]
-            policy = self.policy_map[track.policy_id]
-            raw[track.name] = track.policy_id, policy, self._collect(track, policy, fragment)
+            raw[track.name] = track.policy_id, self.policy_map[track.policy_id], own
         batches = [(raw[name][0], self._postprocess(name, raw)) for name in raw]
         for fragment in fragments:
             self._forget_if_spent(fragment.trajectory.agent)
@@ -134,7 +150,8 @@ class PolicyEpisode(EpisodeV2):
             if len(self._finished) > REMEMBERED_AGENTS:
                 internals.forget_agent(self, self._finished.popleft())
 
-    def _collect(self, track: Track, policy: Any, fragment: Fragment) -> SampleBatch:
+    def _collect(self, track: Track, fragment: Fragment) -> SampleBatch:
+        policy = self.policy_map[track.policy_id]
         if track.collector is None:
             track.collector = self._start_collector(policy, track.index, track.rows.popleft())
         steps = range(fragment.start, fragment.stop)

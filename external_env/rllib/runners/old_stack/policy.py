@@ -1,17 +1,14 @@
 """Serves an env from an old-stack Policy and its connectors, and makes sample batches."""
 
 import math
-import random
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tree
 from ray.rllib.connectors.agent.obs_preproc import ObsPreprocessorConnector
-from ray.rllib.evaluation.metrics import RolloutMetrics
 from ray.rllib.policy.sample_batch import (
-    DEFAULT_POLICY_ID,
     MultiAgentBatch,
     SampleBatch,
     concat_samples,
@@ -40,26 +37,11 @@ from external_env.rllib.runners.actions import (
     in_place_of,
     one_as_drawn,
 )
-from external_env.rllib.runners.old_stack.acting import ActingPolicies
+from external_env.rllib.runners.old_stack.batches import WorkerLink
 from external_env.rllib.runners.old_stack.episode import PolicyEpisode, Track
 from external_env.rllib.runners.sampling import (
-    POLICY_LAG,
-    TRAINING_DISABLED,
     RunnerPolicy,
-    Sampling,
 )
-
-
-class OneAgentBatch(MultiAgentBatch):
-    """A batch by policy that also gives its one policy's columns, as in ``batch["actions"]``."""
-
-    def __getitem__(self, key: str) -> Any:
-        if key in self.policy_batches or DEFAULT_POLICY_ID not in self.policy_batches:
-            return self.policy_batches[key]
-        return self.policy_batches[DEFAULT_POLICY_ID][key]
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.policy_batches or key in self.policy_batches.get(DEFAULT_POLICY_ID, ())
 
 
 class OldStackPolicy(RunnerPolicy):
@@ -67,20 +49,12 @@ class OldStackPolicy(RunnerPolicy):
 
     is_stateful = True
 
-    def __init__(
-        self,
-        worker: Any,
-        sampling: Sampling,
-        acting: ActingPolicies,
-        report: Callable[[RolloutMetrics], None],
-    ) -> None:
-        self._worker, self._sampling, self._acting = worker, sampling, acting
+    def __init__(self, link: WorkerLink) -> None:
+        self._link = link
+        self._worker, self._sampling, self._acting = link.worker, link.sampling, link.acting
         self._live: dict[EpisodeState, PolicyEpisode] = {}
-        self._on_metrics = report
         self._explore: bool | None = None
         self._relaxed_connectors: weakref.WeakSet[Any] = weakref.WeakSet()
-        # RLlib draws ids from the global generator, which the user's loop may reseed.
-        self._ids = random.Random(random.getrandbits(64))
 
     def prepare(self) -> None:
         self._acting.update()
@@ -89,7 +63,7 @@ class OldStackPolicy(RunnerPolicy):
         self._explore = explore
 
     def networks(self) -> list[Any]:
-        return [getattr(each, "model", None) for each in self._worker.policy_map.cache.values()]
+        return self._link.networks()
 
     def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
         events = [event for each in observations for event in each.events]
@@ -112,10 +86,10 @@ class OldStackPolicy(RunnerPolicy):
             self.forget(ended)
         for event, episode in zip(events, episodes, strict=True):
             if event.completes_env_step:
-                self._call_back("on_episode_step", episode)
+                self._link.call_back("on_episode_step", episode)
         if ended and last and ended.length:
             last.sum_up(ended)
-            self._call_back("on_episode_end", last)
+            self._link.call_back("on_episode_end", last)
 
     def rollback(self, events: Sequence[Event]) -> None:
         # Only a first observation leaves a trace: a row is stored once it is committed.
@@ -134,21 +108,13 @@ class OldStackPolicy(RunnerPolicy):
                 self._reset_connectors(track)
 
     def to_samples(self, parts: list[EpisodePart]) -> MultiAgentBatch:
-        by_policy: dict[str, list[SampleBatch]] = {}
-        counted = set(self._sampling.ended(parts))
+        episodes = [self._live[part.episode] for part in parts]
+        steps = (own.collect(part.fragments) for part, own in zip(parts, episodes, strict=True))
+        joined = self._link.batch(parts, episodes, steps)
         for part in parts:
-            episode = self._live[part.episode]
-            for policy_id, steps in episode.build(part.fragments):
-                by_policy.setdefault(policy_id, []).append(steps)
             if part.is_last:
                 self.forget(part.episode)
-            if part in counted:
-                self._report(episode)
-        joined = {policy_id: concat_samples(each) for policy_id, each in by_policy.items()}
-        for policy_id, steps in joined.items():
-            steps.num_grad_updates = self._worker.policy_map[policy_id].num_grad_updates
-        kind = MultiAgentBatch if self._sampling.spaces.is_multi_agent else OneAgentBatch
-        return kind(joined, sum(part.length for part in parts))
+        return joined
 
     def proposed_logp(self, event: Event) -> float:
         """Returns the log-probability on the policy's scale that the event's action has got."""
@@ -242,12 +208,12 @@ class OldStackPolicy(RunnerPolicy):
         episode = self._live.get(state)
         is_new = episode is None
         if episode is None:
-            episode = self._live[state] = PolicyEpisode(self._worker, self._ids.getrandbits(62))
-            self._call_back("on_episode_created", episode)
-        track = episode.join(agent, episode.episode_id if is_new else self._ids.getrandbits(62))
+            episode = self._live[state] = PolicyEpisode(self._worker, self._link.new_id())
+            self._link.call_back("on_episode_created", episode)
+        track = episode.join(agent, episode.episode_id if is_new else self._link.new_id())
         self._reset_connectors(track)  # A restored checkpoint brings old episodes' states.
         if is_new:
-            self._call_back("on_episode_start", episode)
+            self._link.call_back("on_episode_start", episode)
         return track
 
     def _reset_connectors(self, track: Track) -> None:
@@ -270,37 +236,6 @@ class OldStackPolicy(RunnerPolicy):
             or (isinstance(exploration, StochasticSampling) and not exploration.random_timesteps)
         )
         return float(extras.get(SampleBatch.ACTION_LOGP, math.nan)) if is_true else math.nan
-
-    def _report(self, episode: PolicyEpisode) -> None:
-        """This stack counts every report as an episode, so untrained ones ride on a trained one."""
-        if self._sampling.state.max_policy_lag:
-            episode.custom_metrics[POLICY_LAG] = self._sampling.policy_lag
-        metrics = episode.metrics()
-        if results := self._sampling.take_untrained()[1]:
-            histories = {
-                f"{TRAINING_DISABLED}_episode_return": [total for _, total in results],
-                f"{TRAINING_DISABLED}_episode_len": [length for length, _ in results],
-            }
-            metrics = metrics._replace(hist_data=metrics.hist_data | histories)
-        self._on_metrics(metrics)
-
-    def _call_back(self, name: str, episode: PolicyEpisode) -> None:
-        worker = self._worker
-        for policy in map(self._acting.__getitem__, list(worker.policy_map.cache)):
-            if hook := getattr(getattr(policy, "exploration", None), name, None):
-                hook(
-                    policy=policy,
-                    environment=worker.async_env,
-                    episode=episode,
-                    tf_sess=policy.get_session(),
-                )
-        getattr(worker.callbacks, name)(
-            worker=worker,
-            base_env=worker.async_env,
-            policies=worker.policy_map,
-            episode=episode,
-            env_index=0,
-        )
 
 
 def learning_filters(connectors: Any) -> list[Any]:

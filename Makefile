@@ -7,7 +7,7 @@ PARALLEL := -n 2 --dist worksteal
 # .ci/toolchains puts .NET here, if the machine has none.
 TOOLCHAINS := PATH="$(CURDIR)/build/dotnet/lib/dotnet:$$PATH" DOTNET_CLI_TELEMETRY_OPTOUT=1 DOTNET_NOLOGO=1
 
-.PHONY: train test test-all test-quick test-clients test-projects test-thorough fuzz faults known-answers learning diagnosis kit-power kit-programs client-speed calibration coverage mutants docs wheels lint gate gate-recipes gate-power install
+.PHONY: train test test-all test-quick test-clients test-projects test-thorough fuzz faults known-answers learning cpu-time diagnosis kit-power kit-programs client-speed calibration coverage mutants docs wheels lint gate gate-recipes gate-power install
 
 train: $(READY)
 	$(BIN)/external-env train --stop-return 80 $(ARGS)
@@ -44,6 +44,10 @@ known-answers: $(READY)
 learning: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt stable-baselines3
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.learning.suite $(ARGS)
+
+cpu-time: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt stable-baselines3
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.learning.cpu_time $(ARGS)
 
 diagnosis: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.diagnosis.study $(ARGS)

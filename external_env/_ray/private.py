@@ -6,8 +6,8 @@ import secrets
 import site
 import socket
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -20,6 +20,8 @@ from ray.rllib.algorithms import algorithm
 from ray.tune.trainable import trainable
 
 from external_env._process.environ import variables
+from external_env._ray.on_demand import started_on_demand
+from external_env._ray.patches import setting
 from external_env.errors import ConfigurationError
 
 
@@ -42,11 +44,36 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
         >>> with private_ray():
         ...     algo = recipe("ppo").environment(Plant).build_algo()
     """
+    with _provided(address, partial(_start, num_cpus=num_cpus), is_needed=True):
+        yield
+
+
+def ray_for_run(
+    address: str | None, num_cpus: int, *, has_actors: bool
+) -> AbstractContextManager[None]:
+    """Is ``private_ray``, but without actors a new Ray starts only if something asks for one.
+
+    A signal to this process group does not reach that Ray, so this process can save its work
+    before Ray goes. Ray's daemons still end when it does.
+    """
+
+    def start(home: Path) -> None:
+        in_own_session = partial(services.ConsolePopen, start_new_session=True)
+        with setting(services, "ConsolePopen", in_own_session):
+            _start(home, num_cpus)
+
+    return _provided(address, start, is_needed=has_actors)
+
+
+@contextmanager
+def _provided(
+    address: str | None, start: Callable[[Path], None], *, is_needed: bool
+) -> Iterator[None]:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="external-env-")))
         # Every Algorithm makes itself a log folder under ~/ray_results; no setting moves that.
         for module in trainable, algorithm:
-            stack.enter_context(_setting(module, "DEFAULT_STORAGE_PATH", str(scratch)))
+            stack.enter_context(setting(module, "DEFAULT_STORAGE_PATH", str(scratch)))
         if not ray.is_initialized():
             _forget_auth_token()
             stack.callback(_forget_auth_token)
@@ -57,22 +84,13 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
                 ray.init(address, logging_level=logging.ERROR)
             else:
                 # Ray read its environment variable when it was imported.
-                stack.enter_context(_setting(ray_constants, "ENABLE_RAY_CLUSTER", False))
+                stack.enter_context(setting(ray_constants, "ENABLE_RAY_CLUSTER", False))
                 # Ray Data would gather usage statistics, and ask a Prometheus server for more.
                 stack.enter_context(variables(RAY_DATA_USAGE_DISABLED="1"))
-                _start(scratch, num_cpus)
-        yield
-
-
-@contextmanager
-def daemons_in_own_session() -> Iterator[None]:
-    """Keeps a signal to this process group from the Ray that starts meanwhile.
-
-    This process can then save its work before Ray goes. Ray's daemons still end when it does.
-    """
-    from ray._private import services
-
-    with _setting(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True)):
+                if is_needed:
+                    start(scratch)
+                else:
+                    stack.enter_context(started_on_demand(partial(start, scratch)))
         yield
 
 
@@ -127,14 +145,3 @@ def _start(home: Path, num_cpus: int | None) -> None:
             logging_level=logging.ERROR,
             runtime_env={"env_vars": usual},
         )
-
-
-@contextmanager
-def _setting(module: object, name: str, value: object) -> Iterator[None]:
-    """Changes one of Ray's constants for a while."""
-    before = getattr(module, name, None)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)

@@ -11,6 +11,7 @@ from pathlib import Path
 from external_env.errors import ConfigurationError
 
 RUN_FILE = "external_env_run.json"
+REPLAY_FILE = "replay_buffer.npz"
 LATEST, EARLIER = "checkpoint", "checkpoints"
 SET_ASIDE = "checkpoint.previous"
 """Where a run of format 1 has its checkpoint, if it was killed in the middle of a save."""

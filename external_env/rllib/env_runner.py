@@ -4,6 +4,7 @@ import logging
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
+import torch
 from gymnasium.vector.utils import batch_space
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import COMPONENT_RL_MODULE
@@ -164,9 +165,7 @@ class Serving(EnvRunner):
         )
 
     def set_state(self, state: dict[str, Any]) -> None:
-        is_server = self._sampling is not None and self._sampling.state.server is not None
-        if is_server and not is_finite(state.get(COMPONENT_RL_MODULE)):
-            _log.error("The new weights are not finite, so the server keeps the ones before.")
+        if self._keeps_weights_instead_of(state.get(COMPONENT_RL_MODULE)):
             state = {
                 k: v for k, v in state.items() if k not in (COMPONENT_RL_MODULE, WEIGHTS_SEQ_NO)
             }
@@ -182,9 +181,27 @@ class Serving(EnvRunner):
                 is_new = COMPONENT_RL_MODULE in state and (given == 0 or given > version)
                 self._sampling.note_new_state(has_new_weights=is_new)
 
+    def copy_weights(self, pairs: list[tuple[torch.Tensor, torch.Tensor]], version: int) -> None:
+        """Takes a learner's weights. Each pair is one of the module's tensors and the learner's."""
+        if self._keeps_weights_instead_of([trained for _, trained in pairs]):
+            return
+        with self._paused():
+            with self._exporter.changing_weights, torch.no_grad():
+                for own, trained in pairs:
+                    own.copy_(trained)
+                internals.set_weights_version(self, version)
+            if self._sampling is not None:
+                self._sampling.note_new_state(has_new_weights=True)
+
     def stop(self) -> None:
         if self._sampling is not None:
             self._sampling.stop()
+
+    def _keeps_weights_instead_of(self, weights: Any) -> bool:
+        if self._sampling is None or self._sampling.state.server is None or is_finite(weights):
+            return False
+        _log.error("The new weights are not finite, so the server keeps the ones before.")
+        return True
 
     def _paused(self) -> AbstractContextManager[None]:
         return nullcontext() if self._sampling is None else self._sampling.background.paused()

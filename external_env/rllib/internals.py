@@ -28,7 +28,11 @@ USED = {
             "_model_config_auto_includes"
         ),
         "algorithms.impala.impala:IMPALA": "_pre_queue_episode_refs",
-        "core.learner.learner:Learner": "_learner_connector _update",
+        "core.learner.learner:Learner": "_learner_connector _update _weights_seq_no",
+        "core.learner.learner_group:LearnerGroup": "_learner",
+        "core.learner.torch.torch_learner:TorchLearner": (
+            "_params _optimizer_parameters _lr_scheduler_classes _grad_scalers"
+        ),
         "connectors.env_to_module:MeanStdFilter": "_filters _init_new_filters _update_stats",
         "connectors.module_to_env:NormalizeAndClipActions": "_action_space_struct",
         "core.rl_module.rl_module:RLModule": "_forward _forward_exploration _forward_train",
@@ -99,8 +103,31 @@ def callbacks(runner: Any) -> list[RLlibCallback]:
     return list(runner._callbacks)
 
 
-def weights_version(runner: Any) -> int:
-    return int(runner._weights_seq_no)
+def weights_version(runner_or_learner: Any) -> int:
+    return int(runner_or_learner._weights_seq_no)
+
+
+def set_weights_version(runner: Any, version: int) -> None:
+    runner._weights_seq_no = version
+
+
+def local_learner(group: Any) -> Any:
+    return group._learner
+
+
+def update_without_metrics(learner: Any, **arguments: Any) -> None:
+    """The learner keeps its metrics until they are reduced."""
+    learner.update(**arguments, _no_metrics_reduce=True)
+
+
+def plain_optimizers(learner: Any) -> list[Any] | None:
+    """Returns a learner's optimizers, unless it has torch's schedulers or scales its gradients."""
+    is_plain = learner._lr_scheduler_classes is None and learner._grad_scalers is None
+    return list(learner._optimizer_parameters) if is_plain else None
+
+
+def parameter_of(learner: Any, reference: Any) -> Any:
+    return learner._params[reference]
 
 
 def log_episode(runner: Any, *figures: Any) -> None:

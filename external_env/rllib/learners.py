@@ -17,6 +17,8 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
+from external_env.rllib import internals
+from external_env.rllib.algorithms.adam import step_quickly
 from external_env.rllib.algorithms.objective import Objective, Outputs, appo_reference, ratio_of
 from external_env.rllib.algorithms.targets import BatchSteps
 from external_env.rllib.modules import Batch
@@ -47,6 +49,18 @@ class ScalingLearner(TorchLearner):
             for module_id, value in by_module.items():
                 # In place, since an optimizer may hold the tensor.
                 getattr(self, name)[module_id].data.copy_(torch.tensor(value))
+
+    def apply_gradients(self, gradients_dict: dict[Any, Any]) -> None:
+        """With small networks, RLlib's checks and torch's usual Adam outlast the backward pass."""
+        optimizers = internals.plain_optimizers(self)
+        gradients = [each.ravel() for each in gradients_dict.values() if each is not None]
+        if not (optimizers and gradients and torch.cat(gradients).sum().isfinite()):
+            super().apply_gradients(gradients_dict)
+            return
+        for reference, gradient in gradients_dict.items():
+            internals.parameter_of(self, reference).grad = gradient
+        for optimizer in optimizers:
+            step_quickly(optimizer)
 
     def part_of(self, module_id: str, name: str) -> Any:
         """Returns ``None`` if the module has no such part, as a user's own module has no scales."""

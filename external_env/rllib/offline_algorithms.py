@@ -141,5 +141,5 @@ class CQL(Replaying, cql.CQL):
     def get_default_config(cls) -> CQLConfig:
         return CQLConfig()
 
-    def train_with_rllibs_buffer(self) -> None:
+    def train_as_rllib_does(self) -> None:
         sac.SAC.training_step(self)

@@ -7,12 +7,14 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from external_env._diagnosis.measurement import pool
 from external_env._evaluation.evaluate import evaluate
 from external_env._messages import describe
 from external_env._process.signals import broken_off
+from external_env._storage.checkpoints import REPLAY_FILE
 from external_env.errors import (
     ConfigurationError,
     PolicyFailed,
@@ -25,6 +27,7 @@ from external_env.rllib.algorithms.figures import learner_figures, learner_of
 from external_env.rllib.algorithms.iterations import Goal, iterations, report
 from external_env.rllib.algorithms.last_good import LastGood
 from external_env.rllib.algorithms.on_policy import NeedsOwnActions
+from external_env.rllib.algorithms.replay import Replaying
 from external_env.rllib.runners.progress import Progress
 from external_env.training._events import Events
 from external_env.training._programs import stopped_by_remote_programs
@@ -108,7 +111,7 @@ class TrainLoop:
             return True
         self._saved, status = time.monotonic(), self.status
         try:
-            self._folder.save(self._run, self._algo.save)
+            self._folder.save(self._run, self._save_algorithm)
         except Exception as error:  # RLlib and its libraries have many errors for a full disk.
             status.checkpoint_problem = describe(error)
             _log.error("Cannot save a checkpoint in %s: %s", self._folder.path, describe(error))
@@ -117,6 +120,12 @@ class TrainLoop:
             self._is_saved = True
         self._report()
         return self._is_saved
+
+    def _save_algorithm(self, folder: str) -> None:
+        self._algo.save(folder)
+        # A run that learns from a recording can read its steps again.
+        if isinstance(self._algo, Replaying) and self._settings.recording is None:
+            self._algo.save_replay_buffer(Path(folder, REPLAY_FILE))
 
     def _train(self, interrupted: threading.Event) -> str:
         try:

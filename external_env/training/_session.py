@@ -24,6 +24,7 @@ from external_env._process.signals import interruptible
 from external_env._ray import store
 from external_env._recording.reader import RecordingFiles
 from external_env._spaces import json_format
+from external_env._storage.checkpoints import REPLAY_FILE
 from external_env.errors import ConfigurationError, RecordingFailed
 from external_env.training import _agreement, pictures
 from external_env.training.envs import own_env_to_evaluate, spaces_of
@@ -59,6 +60,7 @@ def train_and_save(
             with _explained(run.settings):
                 if source is not None:
                     algo.load_checkpoint(str(source.source))
+                    _load_replay_buffer(algo, source)
                 elif warm_start is not None:
                     warm_start.apply(algo)
             folder.start(run, source)
@@ -113,16 +115,17 @@ def _stored_config(source: RunFolder) -> Any:
 @contextmanager
 def _built(run: Run, config: Any, folder: RunFolder) -> Iterator[Any]:
     """Yields the algorithm, on a Ray that tells its envs what this start has for them."""
-    from external_env._ray.private import daemons_in_own_session, private_ray
+    from external_env._ray.private import ray_for_run
 
     settings = run.settings
     # Actors mostly wait for one another, so they may outnumber the cores.
     actors = settings.runners + settings.aggregators + bool(settings.eval_every)
     with ExitStack() as stack:
         try:
-            with daemons_in_own_session():
-                cpus = max(os.cpu_count() or 1, actors + 1)
-                stack.enter_context(private_ray(settings.ray_address, num_cpus=cpus))
+            cpus = max(os.cpu_count() or 1, actors + 1)
+            stack.enter_context(
+                ray_for_run(settings.ray_address, cpus, has_actors=_has_actors(config))
+            )
         except ConnectionError as error:  # Ray's AuthenticationError is one too.
             raise ConfigurationError(f"Cannot use the Ray cluster: {error}") from error
         key = config.env_config[LAUNCH] = uuid.uuid4().hex
@@ -136,6 +139,19 @@ def _built(run: Run, config: Any, folder: RunFolder) -> Iterator[Any]:
         stack.enter_context(suppress(RecordingFailed))  # It has been reported.
         stack.callback(algo.stop)
         yield algo
+
+
+def _load_replay_buffer(algo: Any, source: RunFolder) -> None:
+    if (file := source.source / REPLAY_FILE).exists():
+        algo.load_replay_buffer(file)
+
+
+def _has_actors(config: Any) -> bool:
+    counts = (
+        *("num_env_runners", "evaluation_num_env_runners", "num_offline_eval_runners"),
+        *("num_learners", "num_aggregator_actors_per_learner"),
+    )
+    return any(map(config.get, counts))
 
 
 def _train(

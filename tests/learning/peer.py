@@ -51,14 +51,20 @@ def for_the_peer(simulator):
 
 
 def peer_return(problem, algo, seed, normalize):
+    steps = PROBLEMS[problem].steps[algo]
+    return mean_return(problem, trained_peer(problem, algo, seed, steps, normalize=normalize))
+
+
+def trained_peer(problem, algo, seed, steps, *, normalize, **options):
+    """Returns a function from an observation to the peer's action."""
     make = PROBLEMS[problem].make
     has_agents = bool(agents_of(make()))
     env = AgentsAsEnvs(make) if has_agents else DummyVecEnv([lambda: for_the_peer(make())])
     if normalize:
         env = VecNormalize(env, norm_obs=isinstance(env.observation_space, gym.spaces.Box))
     kind = getattr(stable_baselines3, algo.upper())
-    model = kind("MlpPolicy", env, seed=seed, device="cpu", **SETTINGS.get(algo, {}))
-    model.learn(PROBLEMS[problem].steps[algo] * env.num_envs)
+    model = kind("MlpPolicy", env, seed=seed, device="cpu", **SETTINGS.get(algo, {}), **options)
+    model.learn(steps * env.num_envs)
 
     to_own_units = getattr(for_the_peer(make()), "func", lambda action: action)
 
@@ -66,4 +72,4 @@ def peer_return(problem, algo, seed, normalize):
         shown = env.normalize_obs(observation) if normalize else observation
         return to_own_units(model.predict(shown, deterministic=True)[0][()])
 
-    return mean_return(problem, act)
+    return act

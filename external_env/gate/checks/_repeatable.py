@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from external_env.gate.checks import Verdict
 from external_env.gate.checks._targets import built
-from external_env.rllib.algorithms.transitions import TransitionBuffer
+from external_env.rllib.algorithms.transitions import ArrayBuffer
 from external_env.rllib.runners.actions import ACTION_LOGGED
 
 _UPDATE_LIMIT_S = 20.0
@@ -45,7 +45,8 @@ def in_one_batch(config: Any, steps: int) -> Any:
         return config.callbacks(_EarlierPolicy)
     if hasattr(config, "num_steps_sampled_before_learning_starts"):
         config.training(num_steps_sampled_before_learning_starts=0, training_intensity=None)
-        if config.replays_arrays():  # That buffer is ours, and draws alike on every release.
+        # Our recipes' buffer draws alike on every release.
+        if config.replays_arrays() and not config.replay_buffer_config["alpha"]:
             return config
         kinds = "EpisodeReplayBuffer", "MultiAgentEpisodeReplayBuffer"
         kind = kinds[config.is_multi_agent] if is_new else "MultiAgentReplayBuffer"
@@ -121,7 +122,7 @@ class Training:
             self._watch_policies()
         buffer = algo.local_replay_buffer
         is_kept = draws_at_random or (self.is_new and algo.config.is_multi_agent)
-        if not (is_kept or isinstance(buffer, TransitionBuffer | None)):
+        if not (is_kept or isinstance(buffer, ArrayBuffer | None)):
             _sample_each_step_once(buffer, algo.config.train_batch_size)
 
     @property

@@ -1,4 +1,4 @@
-"""What RLlib's replay buffers hand to the learner."""
+"""What the replay buffers hand to the learner."""
 
 import numpy as np
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode

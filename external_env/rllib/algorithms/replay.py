@@ -1,5 +1,7 @@
 """What DQN, SAC and CQL share: a seeded replay buffer on either API stack, and its use."""
 
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,18 +12,18 @@ from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, ReplayBuffer
 from external_env.rllib import internals
 from external_env.rllib.algorithms.base import ServedAlgorithm
 from external_env.rllib.algorithms.configs import ScalingConfig
+from external_env.rllib.algorithms.rounds import LocalRounds, Rounds
 from external_env.rllib.algorithms.training_step import (
     count_steps,
     sample_batches,
     sample_episodes,
-    sync_weights,
-    update,
 )
-from external_env.rllib.algorithms.transitions import TransitionBuffer
+from external_env.rllib.algorithms.transitions import ArrayBuffer, BatchBuffer, TransitionBuffer
 from external_env.rllib.runners.formats import Networks
 
 _DEFAULT_BUFFER = "PrioritizedEpisodeReplayBuffer"
 _AUTO_STEPS = 3
+_OLD_STACK_SETTINGS = {"type", "capacity", "alpha", "beta", "max_bytes", "max_saved_bytes"}
 
 
 class ReplayConfig(ScalingConfig):
@@ -46,8 +48,9 @@ class ReplayConfig(ScalingConfig):
     def validate(self) -> None:
         if self.get("num_atoms", 1) > 1:
             self.scale_rewards = False  # v_min and v_max give the scale, in the user's units.
-        if self.n_step == "auto":  # RLlib's buffers would add up the rewards of random actions too.
-            self.n_step = _AUTO_STEPS if self.replays_arrays() else 1
+        if self.n_step == "auto":  # RLlib's own code would add the rewards of random actions too.
+            is_ours = self.enable_rl_module_and_learner and self.replays_arrays()
+            self.n_step = _AUTO_STEPS if is_ours else 1
         if self.replay_buffer_config["type"] == _DEFAULT_BUFFER and not self.replays_arrays():
             self.replay_buffer_config = self._fitted(dict(self.replay_buffer_config))
         # n_step may be a range, which RLlib's validation would compare with a number.
@@ -58,14 +61,20 @@ class ReplayConfig(ScalingConfig):
             self.n_step = n_step
 
     def replays_arrays(self) -> bool:
-        """Whether the learner needs nothing of a step but what a ``TransitionBuffer`` keeps."""
-        buffer = self.replay_buffer_config
-        return bool(
-            self.enable_rl_module_and_learner
-            and (buffer["type"], buffer.get("alpha")) == (_DEFAULT_BUFFER, 0)
-            and internals.learner_connector_factory(self) is None
-            and not Networks(self, "new").may_be_recurrent
-        )
+        """Whether the learner needs nothing of a step but what an ``ArrayBuffer`` keeps."""
+        buffer, is_new = self.replay_buffer_config, self.enable_rl_module_and_learner
+        if buffer["type"] != _DEFAULT_BUFFER:
+            return False
+        if is_new:
+            is_plain = internals.learner_connector_factory(self) is None
+        else:
+            is_plain = internals.has_preprocessors(self) and not (
+                self.compress_observations
+                or self.store_buffer_in_checkpoints
+                or buffer["alpha"]
+                or buffer.keys() - _OLD_STACK_SETTINGS
+            )
+        return is_plain and not Networks(self, "new" if is_new else "old").may_be_recurrent
 
     def _fitted(self, buffer: dict[str, Any]) -> dict[str, Any]:
         is_uniform = buffer.get("prioritized_replay_alpha", buffer.get("alpha")) == 0
@@ -84,46 +93,62 @@ class ReplayConfig(ScalingConfig):
 
 
 class Replaying(ServedAlgorithm):
-    """Learns only once the buffer has filled. A resumed run has to fill it again."""
+    """Learns only once the buffer has filled. A restore leaves the buffer as it is."""
 
     _stored_steps = 0
 
     def training_step(self) -> Any:
-        config = self.config
-        if self._stored_steps < config.num_steps_sampled_before_learning_starts:
-            self._store()
-            return None if config.enable_rl_module_and_learner else {}
-        if not isinstance(self.local_replay_buffer, TransitionBuffer):
-            return self.train_with_rllibs_buffer()
-        samples, updates = calculate_rr_weights(config)
-        for _ in range(samples):
-            self._store()
-        if self._stored_steps:
-            for _ in range(updates):
-                update(self, batch=self.local_replay_buffer.sample(config, self.would_take))
-            sync_weights(self)
-        return None
+        if isinstance(self.local_replay_buffer, TransitionBuffer):
+            with closing((LocalRounds if LocalRounds.fits(self) else Rounds)(self)) as rounds:
+                self._make_round(rounds)
+                while not rounds.is_done:
+                    self._make_round(rounds)
+            return None
+        if not self._is_filling():
+            return self.train_as_rllib_does()
+        is_new = self.config.enable_rl_module_and_learner
+        self._store(sample_episodes(self) if is_new else sample_batches(self))
+        return None if is_new else {}
+
+    def save_replay_buffer(self, file: Path) -> None:
+        """Writes nothing if the buffer is one of RLlib's."""
+        if isinstance(self.local_replay_buffer, ArrayBuffer):
+            self.local_replay_buffer.save(file)
+
+    def load_replay_buffer(self, file: Path) -> None:
+        """Adds the steps that ``save_replay_buffer`` has written."""
+        self._stored_steps += self.local_replay_buffer.load(file)
 
     def would_take(self, module_id: str, observations: Any, actions: np.ndarray) -> Any:
         """Returns for each action whether a return of several steps may go on through it."""
         return True
 
-    def train_with_rllibs_buffer(self) -> Any:
+    def train_as_rllib_does(self) -> Any:
         return super().training_step()
 
-    def _store(self) -> None:
-        if self.config.enable_rl_module_and_learner:
-            self.local_replay_buffer.add(parts := sample_episodes(self))
-        else:
-            parts = sample_batches(self)
-            for batch in parts:
-                self.local_replay_buffer.add(batch)
+    def _is_filling(self) -> bool:
+        return bool(self._stored_steps < self.config.num_steps_sampled_before_learning_starts)
+
+    def _make_round(self, rounds: Rounds) -> None:
+        buffer = self.local_replay_buffer
+        samples, updates = (1, 0) if self._is_filling() else calculate_rr_weights(self.config)
+        for _ in range(samples):
+            self._store(rounds.sample())
+        if updates and self._stored_steps:
+            for _ in range(updates):
+                buffer.update_priorities(rounds.update(buffer.sample(self.config, self.would_take)))
+            rounds.sync_weights()
+
+    def _store(self, parts: list[Any]) -> None:
+        for each in [parts] if self.config.enable_rl_module_and_learner else parts:
+            self.local_replay_buffer.add(each)
         self._stored_steps += count_steps(self.config, parts)
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
         settings = config["replay_buffer_config"]
         if config.replays_arrays():
-            return TransitionBuffer(settings["capacity"], config["seed"])
+            kind = TransitionBuffer if config.enable_rl_module_and_learner else BatchBuffer
+            return kind(settings, len(config.policies), config["seed"])
         if isinstance(settings["type"], str):
             buffer = super()._create_local_replay_buffer_if_necessary(config)
         else:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+import tree
 from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
@@ -11,6 +13,7 @@ from ray.rllib.utils.metrics import (
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
     TD_ERROR_KEY,
 )
+from ray.rllib.utils.numpy import convert_to_numpy
 
 from external_env.rllib import _compat, internals
 
@@ -53,16 +56,25 @@ def sample_batches(algo: Any, least_steps: int = 1) -> list[Any]:
     return batches
 
 
-def update(algo: Any, **data_and_options: Any) -> None:
-    """Updates the new API stack's learners."""
+def update(algo: Any, **data_and_options: Any) -> dict[str, np.ndarray]:
+    """Updates the new API stack's learners. Returns each module's TD errors, if it has any."""
     lifetime = algo.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME))
     results = algo.learner_group.update(
         timesteps={NUM_ENV_STEPS_SAMPLED_LIFETIME: lifetime}, **data_and_options
     )
-    for by_module in results:
-        for metrics in by_module.values():
-            metrics.pop(TD_ERROR_KEY, None)  # It has an entry for each step, for priorities.
+    errors = take_td_errors(results)
     _compat.merge_metrics(algo.metrics, results, LEARNER_RESULTS)
+    return errors
+
+
+def take_td_errors(results: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Removes them from the learners' results, since they have an entry for each step."""
+    errors: dict[str, list[np.ndarray]] = {}
+    for by_module in results:
+        for name, metrics in by_module.items():
+            if (own := metrics.pop(TD_ERROR_KEY, None)) is not None:
+                errors.setdefault(name, []).extend(tree.flatten(convert_to_numpy(own.peek())))
+    return {name: np.hstack(parts) for name, parts in errors.items() if parts}
 
 
 def sync_weights(algo: Any) -> None:

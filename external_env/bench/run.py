@@ -21,7 +21,8 @@ FORMAT_VERSION = 1
 _LIMIT_S = 900.0
 # Ray 2.38 takes minutes for what the others do in seconds, so it does a share, and is scaled up.
 _PEERS_SHARE = 8
-_SOAK = {"rounds": 10, "steps": 102_400}
+# A million steps of agents, in episodes of ten env steps.
+_SOAK = {"rounds": 10, "steps": 1000, "batch": 10}
 _NOTED_PACKAGES = ("python", "external-env", "ray", "torch", "gymnasium", "numpy", "onnxruntime")
 
 
@@ -74,7 +75,7 @@ def measure(settings: BenchSettings, log: Path, say: Callable[[str], object]) ->
                 cleanup.close()
             if settings.soak:
                 say("A million steps")
-                worker = start("cartpole-64", "in-process")
+                worker = start("100-agents", "in-process")
                 worker.receive(_LIMIT_S)
                 soaked = _request(worker, do="soak", **_SOAK)
                 run.soak_resident_mb = soaked["resident_mb"]

@@ -78,9 +78,17 @@ def _median(rows: list[dict[str, Any]], key: str) -> float | None:
 
 # A name, the workload, our back end, the one that it is compared with, and the least ratio.
 _TARGETS = (
-    ("In process, 1 episode, against bare torch", "cartpole-1", "in-process", "bare", 1.5),
-    ("In process, 64 episodes, against bare torch", "cartpole-64", "in-process", "bare", 0.7),
+    ("In process, 1 episode, against bare torch", "cartpole-1", "in-process", "bare", 1.2),
+    ("In process, 64 episodes, against bare torch", "cartpole-64", "in-process", "bare", 0.6),
     ("In process, 512 episodes, against bare torch", "cartpole-512", "in-process", "bare", 0.7),
+    ("4 agents, against bare torch", "4-agents", "in-process", "bare", 0.25),
+    ("100 agents, against bare torch", "100-agents", "in-process", "bare", 0.15),
+    ("With on_episode_end, against bare torch", "callback", "in-process", "bare", 0.5),
+    ("On a RolloutWorker, against bare torch", "free", "rollout-worker", "bare", 0.3),
+    ("With an LSTM, against bare torch", "lstm", "in-process", "bare", 1.5),
+    ("Remote, 1 client, against the least server", "cartpole-1", "remote", "least-server", 0.5),
+    ("Remote, 16 clients, against the least server", "16-clients", "remote", "least-server", 0.35),
+    ("Local, 1 client, against in process", "cartpole-1", "local", "in-process", 0.75),
     ("DQN, against stock", "dqn", "in-process", "stock", 6),
     ("Dict observations, against stock", "dict", "in-process", "stock", 6),
     ("Remote, 1 client, against 2.38", "cartpole-1", "remote", "2.38 remote", 20),

@@ -25,15 +25,17 @@ class _BenchWorker:
 
             self._backend = Peer(backend.split()[1], *arguments)
         else:
-            from external_env.bench import backends
+            from external_env.bench import backends, references
 
             alone: dict[str, Any] = {
                 "in-process": backends.InProcess,
+                "rollout-worker": backends.OnRolloutWorker,
+                "least-server": references.Least,
                 "uncrowded": backends.Uncrowded,
                 "recorded": backends.Recorded,
-                "bare-numpy": backends.BareNumpy,
-                "stock": backends.Stock,
-                "bare": backends.Bare,
+                "bare-numpy": references.BareNumpy,
+                "stock": references.Stock,
+                "bare": references.Bare,
             }
             is_alone = backend in alone
             self._backend = (
@@ -70,8 +72,8 @@ class _BenchWorker:
     def learn(self) -> None:
         self._say(learning_s=self._backend.learn())
 
-    def soak(self, rounds: int, steps: int) -> None:
-        sizes, pause_ms = self._backend.soak(rounds, steps)
+    def soak(self, rounds: int, steps: int, batch: int) -> None:
+        sizes, pause_ms = self._backend.soak(rounds, steps, batch)
         self._say(resident_mb=sizes, longest_gc_pause_ms=pause_ms)
 
 

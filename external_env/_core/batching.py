@@ -81,19 +81,25 @@ class Batcher:
     def add_actions(self, trajectories: Sequence[Trajectory]) -> None:
         """Takes the step that the policy's latest action has made final in each trajectory."""
         held_back, waiting, keeps = self._buffer.held_back, self._waiting, self._keeps
-        count = 0
+        has_agents, count = self._has_many_agents, 0
         for trajectory in trajectories:
             episode = trajectory.episode
             if episode.weights_epoch is None:
                 episode.weights_epoch = self.weights_epoch
             if trajectory.num_actions <= held_back:
                 continue
-            if self._has_many_agents or episode.training_enabled not in keeps:
+            if episode.training_enabled not in keeps or (has_agents and held_back > 1):
                 self._add(trajectory, trajectory.num_ready + 1)
-            else:  # The usual case, which ``_add`` would handle alike but more slowly.
-                trajectory.num_ready += 1
-                waiting[episode] = waiting.get(episode, 0) + 1
-                count += 1
+                continue
+            # The usual case, which ``_add`` would handle alike but more slowly.
+            trajectory.num_ready += 1
+            counts = True
+            if has_agents:
+                flag = trajectory.completes_env_step
+                self._agent_steps.setdefault(episode, []).append((trajectory, flag))
+                counts = flag or self._rules.counts_agent_steps
+            waiting[episode] = waiting.get(episode, 0) + counts
+            count += counts
         self._num_waiting += count
         self.missing -= count * self._counts_steps
 

@@ -222,13 +222,18 @@ class AgentsCallValidator(CallValidator):
         given = _by_agent(site, "reward_dict", reward, errors.InvalidReward)
         given_infos = _if_given(site, "info_dict", info, errors.InvalidInfo)
         rewards, infos = {}, {}
-        for agent in {**given, **given_infos}:
-            if agent != _COMMON:
-                own, arguments = self._find(site, agent)
-                infos[own.agent] = copy_info(own, given_infos.get(agent))
+        for key in {**given, **given_infos}:
+            if key == _COMMON:
+                continue
+            (agent, arguments), value = self._find(site, key), given.get(key, 0.0)
+            is_usual = type(value) is float and abs(value) <= arguments.largest_reward
+            if given_infos or not is_usual:
+                own = site._replace(agent=agent)
+                infos[agent] = copy_info(own, given_infos.get(key))
                 if _COMMON in given_infos:
-                    infos[own.agent] |= copy_info(own, {_COMMON: given_infos[_COMMON]})
-                rewards[own.agent] = arguments.reward(own, given.get(agent, 0.0))
+                    infos[agent] |= copy_info(own, {_COMMON: given_infos[_COMMON]})
+                value = arguments.reward(own, value)
+            rewards[agent] = value
         endings = self._flagged(
             site, "multiagent_done_dict", multiagent_done_dict, Ending.TERMINATED
         )
@@ -238,10 +243,10 @@ class AgentsCallValidator(CallValidator):
     def observed(self, name: str, episode_id: Hashable, observation: Value) -> Call:
         site, ids, checked = Site(name, episode_id), (episode_id,), []
         given = _by_agent(site, "observation_dict", observation, errors.InvalidObservation)
-        for agent, value in given.items():
-            own, arguments = self._find(site, agent)
-            values = arguments.value(arguments.observations, value, *own)
-            checked.append(Observations(ids, arguments.layouts, values, own.agent))
+        for key, value in given.items():
+            agent, arguments = self._find(site, key)
+            values = arguments.value(arguments.observations, value, name, episode_id, agent)
+            checked.append(Observations(ids, arguments.layouts, values, agent))
         return Call(name, ids, checked)
 
     def observed_in_many(self, ids: list[Any], observations: list[Value]) -> Call:
@@ -259,13 +264,11 @@ class AgentsCallValidator(CallValidator):
             problem = "there is an action_logp, but no action"
             raise site._replace(agent=agent).refuse(errors.InvalidCall, problem, "pass both")
         by_agent = {each.agent: each for each in call.observations}
-        for agent, value in actions.items():
-            own, arguments = self._find(site, agent)
-            if own.agent not in by_agent:  # The episode table refuses this.
-                by_agent[own.agent] = Observations(
-                    call.episode_ids, arguments.layouts, [], own.agent
-                )
-            by_agent[own.agent].output = self._output(own, value, logps.get(agent))
+        for key, value in actions.items():
+            agent, arguments = self._find(site, key)
+            if agent not in by_agent:  # The episode table refuses this.
+                by_agent[agent] = Observations(call.episode_ids, arguments.layouts, [], agent)
+            by_agent[agent].output = self._output(site._replace(agent=agent), value, logps.get(key))
         call.observations = list(by_agent.values())
         return call
 
@@ -293,18 +296,21 @@ class AgentsCallValidator(CallValidator):
 
     def _flagged(self, site: Site, name: str, flags: Any, ending: Ending) -> dict[Agent, Ending]:
         return {
-            agent if agent == EVERYONE else self._find(site, agent)[0].agent: ending
+            agent if agent == EVERYONE else self._find(site, agent)[0]: ending
             for agent, flag in _if_given(site, name, flags, errors.InvalidCall).items()
             if flag
         }
 
-    def _find(self, site: Site, agent: Any) -> tuple[Site, Arguments]:
+    def _find(self, site: Site, agent: Any) -> tuple[Agent, Arguments]:
+        """Returns an agent's id as Python's own string or integer, and the checks of its values."""
+        if type(agent) in (str, int) and (known := self._by_agent.get(agent)) is not None:
+            return agent, known
         if not is_agent_id(agent):
             remedy = "name agents by strings or integers"
         elif (arguments := self._by_agent.get(self.spaces.key(agent))) is None:
             remedy = f"the agents are {brief(list(self._by_agent))}"
         else:
-            return Site(site.call, site.episode_id, builtin_id(agent)), arguments
+            return builtin_id(agent), arguments
         raise site.refuse(errors.UnknownAgent, f"there is no agent {brief(agent)}", remedy)
 
 

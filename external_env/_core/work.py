@@ -95,7 +95,11 @@ def share_out(call: Call) -> None:
     entries = iter(call.observations)
     for each in call.merged:
         assert each.output is not None
-        # Only a provisional action is stored from the agent's own entry, and so needs the rest.
-        output = each.output if call.is_provisional else PolicyOutput(each.output.actions)
-        for row in range(len(each.trajectories)):
-            next(entries).output = output.rows(row, row + 1)
+        output, own = each.output, itertools.islice(entries, len(each.trajectories))
+        if call.is_provisional:  # It is stored later, from the agent's own entry.
+            for row, entry in enumerate(own):
+                entry.output = output.rows(row, row + 1)
+        else:
+            rows = zip(*(leaf[:, None] for leaf in output.actions), strict=True)
+            for entry, actions in zip(own, rows, strict=True):
+                entry.output = PolicyOutput(list(actions))

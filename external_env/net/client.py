@@ -279,8 +279,9 @@ class PolicyClient:
     ) -> None:
         """Waits until the server has the whole episode.
 
-        It returns sooner at ``timeout_s``, or with local inference while the server is away. The
-        episode is then delivered in the background.
+        It returns sooner at ``timeout_s``. With local inference it waits only if eight earlier
+        episodes are still on their way, and the server is not away. What it has not waited for is
+        delivered in the background.
         """
         self._external_env.calls.end_episode(episode_id, observation, truncated)
 

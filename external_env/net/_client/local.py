@@ -1,9 +1,13 @@
 """Local inference: the client chooses with a copy of the policy, and sends its steps in bulk."""
 
+import functools
 import itertools
 import math
+import multiprocessing.util
+import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +24,7 @@ from external_env._spaces.spaces import Spaces
 from external_env.errors import PolicyFailed
 from external_env.net._client.pool import ConnectionPool
 from external_env.net._client.remote import RemoteBackend, by_episode, known_logp, too_late
-from external_env.net._client.sender import Outbox
+from external_env.net._client.sender import Outbox, Sender
 from external_env.net._client.waiting import BackgroundCall, deadline, timed_out
 from external_env.net._wire import codec
 from external_env.net._wire import protocol as wire
@@ -28,6 +32,8 @@ from external_env.policy.networks import NetworkPolicy
 from external_env.policy.player import choose
 
 _MOST_UNSEEN = 1000
+# With more ended episodes on their way, a caller waits, and so cannot run far ahead of the trainer.
+_MOST_LEAVING = 8
 _MOST_STEPS_IN_A_CALL = 256
 # A silent server holds a call up for about twice this, before the client goes on without it.
 _SILENCE_S = 1.0
@@ -82,13 +88,14 @@ class LocalBackend(RemoteBackend):
         super().__init__(pool, spaces, welcome)
         self._max_lag = max(welcome.max_policy_lag, 1)
         self._update_interval = math.inf if update_interval is None else update_interval
-        self._seed = seed
+        self._seed, self._num_replaceable = seed, 0
         self._policy: NetworkPolicy | None = None
         self._version, self._updated = 0, -math.inf
         # Steps that were logged before there was a policy. Fetching one would wait for a trainer.
         self._unseen: deque[Call] = deque(maxlen=_MOST_UNSEEN)
         self._acting = threading.Lock()
         self._fetching: BackgroundCall | None = None
+        _senders_of(os.getpid()).add(self.sender)
         pool.silence_s = min(pool.silence_s, _SILENCE_S)
 
     def update_policy(self) -> None:
@@ -137,6 +144,28 @@ class LocalBackend(RemoteBackend):
             if until < math.inf and (self._fetching or self.sender.is_behind):
                 until = now
             self._wait_for_policy(until, needs_server=False)
+
+    def _started(self, outbox: Outbox) -> None:
+        """An episode that takes the place of one that is still being sent does not wait either."""
+        with self._lock:
+            if takes_a_place := self._num_replaceable and self._leaving():
+                self._num_replaceable -= 1
+                outbox.sent = time.monotonic()
+                self.sender.send_later(outbox)
+        if not takes_a_place:
+            self._flush(outbox)
+
+    def _ended(self, outbox: Outbox) -> None:
+        with self._lock:
+            self._num_replaceable = min(self._num_replaceable + 1, self._leaving())
+            if outbox.error is None and self._leaving() <= _MOST_LEAVING:
+                self.sender.send_later(outbox)
+                return
+        self._flush(outbox)
+
+    def _leaving(self) -> int:
+        """Returns how many ended episodes the server has not had all of."""
+        return len(self.sender.outboxes) - len(self._outboxes)
 
     def _choose(self, call: Call, given: list[Observations], outboxes: list[Outbox]) -> None:
         if (until := deadline.get()) < math.inf and self._policy:
@@ -221,6 +250,20 @@ class LocalBackend(RemoteBackend):
             message.unclipped = self._by_agent(acting, unclipped)
         message.distribution = self._by_agent(acting, distribution)
         outbox.add(message, self._size(given))
+
+
+@functools.cache
+def _senders_of(process: int) -> "weakref.WeakSet[Sender]":
+    """A program that ends without ``close()`` first delivers its ended episodes."""
+    senders = weakref.WeakSet[Sender]()
+
+    def deliver() -> None:
+        for each in list(senders):
+            each.wait_until_delivered()
+
+    # Unlike atexit, this also runs in the processes that multiprocessing forks.
+    multiprocessing.util.Finalize(None, deliver, exitpriority=0)
+    return senders
 
 
 def _rows(sources: list[tuple[Batch, int]]) -> Batch:

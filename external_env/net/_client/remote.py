@@ -54,7 +54,7 @@ class RemoteBackend:
             outbox = self._outboxes[episode_id] = Outbox(episode_id, self._new_wire_id(episode_id))
             self.sender.outboxes[outbox.wire_id] = outbox
             outbox.add(wire.StartEpisode(outbox.wire_id, training_enabled))
-        self._flush(outbox)
+        self._started(outbox)
 
     def require(self, call: str, episode_id: Hashable) -> None:
         with self._lock:
@@ -140,7 +140,7 @@ class RemoteBackend:
                 wire.EndEpisode(outbox.wire_id, observation, ending is Ending.TRUNCATED), size
             )
             outbox.is_ended = True
-        self._flush(outbox)
+        self._ended(outbox)
 
     def close(self, timeout_s: float) -> None:
         """Sends what it can, and ends the open episodes as truncated."""
@@ -149,7 +149,13 @@ class RemoteBackend:
         if not was_closed:
             self.sender.close(timeout_s)
 
-    # The next three methods are what differs with local inference.
+    # The next five methods are what differs with local inference.
+
+    def _started(self, outbox: Outbox) -> None:
+        self._flush(outbox)
+
+    def _ended(self, outbox: Outbox) -> None:
+        self._flush(outbox)
 
     def _choose(self, call: Call, given: list[Observations], outboxes: list[Outbox]) -> None:
         """Sets the ``output`` of each of the call's observations."""

@@ -5,6 +5,7 @@ import logging
 import queue
 import time
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,7 +76,7 @@ class Delivery:
 
 
 class Sender:
-    """Any thread may use it. Only ``request``, ``flush`` and ``close`` take the lock themselves."""
+    """Any thread may use it. Only the methods that wait take the lock themselves."""
 
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool, self._monitor = pool, pool.monitor
@@ -138,6 +139,13 @@ class Sender:
     def send_later(self, outbox: Outbox) -> None:
         self._set_backlog(outbox, (outbox.num_calls, outbox.size))
         self._start_draining()
+
+    def wait_until_delivered(self) -> None:
+        """Waits for the backlog, unless the server is away, and for at most ``retry_timeout_s``."""
+        monitor = self._monitor
+        with monitor.lock, suppress(errors.EnvClosed):
+            until = time.monotonic() + monitor.retry_timeout_s
+            monitor.wait_for(lambda: not self.is_behind, until, needs_server=False)
 
     def give_up(self, outbox: Outbox, error: BaseException, *, is_gone: bool = False) -> None:
         """Ends an episode as truncated, unless it ``is_gone`` from the server."""

@@ -232,6 +232,48 @@ def test_forked_workers_are_clients_of_their_own(server_process, mode):
     assert [s[2] for s in steps[1:51]] != [s[2] for s in steps[51:]]
 
 
+def test_a_local_client_ends_eight_episodes_without_waiting(server_process, monkeypatch):
+    def play(episode):
+        client.start_episode(episode)
+        client.get_action(episode, observation(episode, 0))
+
+    with ee.PolicyClient(server_process.address, "local") as client:
+        for episode in range(9):
+            play(episode)
+        waits, flush = [], sender.Sender.flush
+
+        def note_wait(own, outbox, *arguments, **options):
+            waits.append((outbox.episode_id, outbox.is_ended))
+            server_process.thaw()
+            flush(own, outbox, *arguments, **options)
+
+        server_process.freeze()
+        monkeypatch.setattr(sender.Sender, "flush", note_wait)
+        for episode in range(8):
+            client.end_episode(episode, observation(episode, 1))
+        client.start_episode("in the place of one of those")
+        client.end_episode(8, observation(8, 1))
+        assert waits == [(8, True)]
+    server_process.stop()
+    assert sorted(step[:2] for step in server_process.steps()) == [(n, 0) for n in range(9)]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_local_client_that_is_never_closed_delivers_its_ended_episodes(server_process):
+    def work():
+        client = ee.PolicyClient(server_process.address, "local")
+        for episode in range(30):
+            client.start_episode(episode)
+            client.get_action(episode, observation(episode, 0))
+            client.end_episode(episode, observation(episode, 1))
+
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join(LONG_WAIT_S)
+    server_process.stop()
+    assert sorted(step[:2] for step in server_process.steps()) == [(n, 0) for n in range(30)]
+
+
 @pytest.mark.parametrize("then", ["logs", "retries"])
 def test_an_http_caller_that_hangs_up_leaves_the_episode_unchanged(serve, then):
     served = serve(samples=False)

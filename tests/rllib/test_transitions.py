@@ -102,7 +102,7 @@ def test_its_size_is_bounded_in_memory_and_on_disk(tmp_path, caplog):
 
 def test_a_stored_buffer_opens_and_a_later_format_is_refused(tmp_path):
     buffer = buffer_of(1000)
-    assert buffer.load(Path(__file__).parent / "replay_buffer_1.npz") == 5
+    assert buffer.load(Path(__file__).parents[1] / "samples/replay-buffer-v1.npz") == 5
     batch = drawn(buffer)
     assert set(batch["rewards"]) == set(range(5))
     np.testing.assert_array_equal(batch["new_obs"][:, 0], batch["rewards"] + 1)

@@ -51,3 +51,12 @@ class Building(ExternalMultiAgentEnv):
             episode = self.start_episode()
             self.log_returns(episode, self.get_action(episode, seen), {"boiler": info})
             self.end_episode(episode, seen)
+
+
+class AsksRay(Tank):
+    """It needs a Ray, though no runner does."""
+
+    def __init__(self, seed=None):
+        import ray
+
+        super().__init__(seed, ray.get(ray.put(60.0)))

@@ -31,7 +31,7 @@ _FINE_ENOUGH = 10
 
 
 @dataclass(frozen=True)
-class _Part:
+class _ActionPart:
     """One number of an agent's action."""
 
     replays: Replays
@@ -100,7 +100,7 @@ def check(replays: Replays) -> Iterator[Result]:
         yield from _rewards_follow_actions(replays)
 
 
-def _parts(replays: Replays) -> Iterator[_Part]:
+def _parts(replays: Replays) -> Iterator[_ActionPart]:
     for agent, layouts in itertools.islice(replays.spaces.layouts.items(), _MOST_AGENTS):
         for number, leaf in enumerate(layouts.action.leaves):
             places = list(np.ndindex(leaf.shape))
@@ -113,10 +113,12 @@ def _parts(replays: Replays) -> Iterator[_Part]:
                 if not leaf.is_bounded:  # Random actions lie near 0, or near the one bound.
                     low, high = np.clip(np.clip(0, low, high) + np.array([-3, 3]), low, high)
                 if high > low:
-                    yield _Part(replays, agent, number, place, label, low, high, leaf.is_continuous)
+                    yield _ActionPart(
+                        replays, agent, number, place, label, low, high, leaf.is_continuous
+                    )
 
 
-def _without_effect(part: _Part, at_low: _Trial) -> Result | None:
+def _without_effect(part: _ActionPart, at_low: _Trial) -> Result | None:
     """A cost of effort, or a copy of the action in the observation, is no effect on the system."""
     middle = (part.low + part.high) / 2
     trials = [at_low]
@@ -149,7 +151,7 @@ def _could_steer(replays: Replays) -> bool:
     )
 
 
-def _with_dead_range(part: _Part) -> Result | None:
+def _with_dead_range(part: _ActionPart) -> Result | None:
     low, high, width = part.low, part.high, part.high - part.low
     report = functools.partial(_dead_range, part)
     if part.is_continuous:
@@ -192,7 +194,9 @@ def _longest_idle(
     return longest
 
 
-def _dead_range(part: _Part, is_suspect: bool, actual: str, cause: str, trial: _Trial) -> Result:
+def _dead_range(
+    part: _ActionPart, is_suspect: bool, actual: str, cause: str, trial: _Trial
+) -> Result:
     status, wanted = Status.SUSPECT if is_suspect else Status.NOTE, "an effect over the whole range"
     return finding(
         status, "actions-matter", wanted, actual, cause, trial.calls, "get_action", part.label

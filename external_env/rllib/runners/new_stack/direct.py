@@ -154,7 +154,7 @@ class DirectModules(DirectPolicy):
         groups: dict[tuple[Team, int], list[Fragment]] = {}
         for each in fragments:
             groups.setdefault((self.group_of(each.trajectory), id(each.columns)), []).append(each)
-        chunks = {}
+        chunks: dict[Fragment, Any] = {}
         for (team, _), own in groups.items():
             chunks.update(zip(own, self._makers[team].make(own, as_lists=as_lists), strict=True))
         return chunks

@@ -124,7 +124,7 @@ class DirectModels(DirectPolicy):
         for each in (fragment for part in parts for fragment in part.fragments):
             by_team.setdefault(self.group_of(each.trajectory), []).append(each)
             each.trajectory.policy_notes.samples.has_finished = each.ending is not None
-        steps = {}
+        steps: dict[Fragment, SampleBatch] = {}
         for team, fragments in by_team.items():
             steps.update(zip(fragments, self._batches(team, fragments), strict=True))
         episodes = [part.episode.policy_notes for part in parts]

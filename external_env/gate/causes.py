@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from external_env.gate.catalogue import RECIPE, STOCK, is_recipes_answer, kind_of
+from external_env.gate.catalogue import PYTEST, RECIPE, STOCK, is_recipes_answer, kind_of
 from external_env.gate.findings import Finding, Severity
 from external_env.gate.report import GateReport
 from external_env.gate.results import CheckStatus
@@ -11,6 +11,7 @@ from external_env.gate.results import CheckStatus
 _MOST_LINES, _MOST_NAMES = 5, 3
 _ALGORITHM = re.compile(r"(pg|ppo|appo|impala|dqn|sac|bc|marwil|cql)\b-?(.*)")
 
+_YOURS = "your own tests and policy"
 # The stages of training in their order, each with a pattern for a finding's name and summary. What
 # differs at one stage differs at all later ones, so a check's earliest finding names the cause.
 _STAGES = {
@@ -32,11 +33,14 @@ _STAGES = {
     "what is learned": r"known/|learning/",
     "the speed of sampling": r"speed/",
     "RLlib's own classes": r"probe/",
-    "your own tests and policy": r"",
+    "an update that no longer works": r"update/",
+    _YOURS: r"",
 }
 
 
 def stage_of(finding: Finding) -> int:
+    if kind_of(finding.check) == PYTEST:  # A test's name says nothing about RLlib.
+        return list(_STAGES).index(_YOURS)
     text = f"{finding.name} {finding.summary}"
     return next(i for i, pattern in enumerate(_STAGES.values()) if re.match(pattern, text))
 
@@ -55,11 +59,15 @@ def by_check(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
 
 def likely_causes(report: GateReport) -> Iterator[tuple[str, Finding]]:
     """Yields a sentence for each stage at which checks first differ, and an example."""
-    stages: dict[int, list[Finding]] = {}
+    stages: dict[tuple[int, str], list[Finding]] = {}
     for own in by_check(each for each in report.findings if each.blocks).values():
-        stages.setdefault(stage_of(first := earliest(own)), []).append(first)
-    for stage, own in sorted(stages.items())[:_MOST_LINES]:
-        lead = "Wrong on both sides" if own[0].severity is Severity.FAULT else "Likely cause"
+        stage = stage_of(first := earliest(own))
+        # Crashes have one cause only if they have the same error.
+        stages.setdefault((stage, "" if stage else first.summary.split(": ", 1)[-1]), []).append(
+            first
+        )
+    for (stage, _), own in sorted(stages.items())[:_MOST_LINES]:
+        lead = "Our recipe is wrong" if own[0].severity is Severity.FAULT else "Likely cause"
         count = f"{len(own)} check{'s' * (len(own) > 1)}"
         yield (
             f"{lead}: {list(_STAGES)[stage]}{_scope([each.check for each in own])} ({count}).",
@@ -83,7 +91,7 @@ def stock_and_recipes(report: GateReport) -> Iterator[str]:
 
 def _parts(check: str) -> tuple[str, str, str]:
     """Returns a check's API stack, algorithm and variant. Each is empty if it has none."""
-    if check.count("/") != 2 or kind_of(check) == "pytest":
+    if check.count("/") != 2 or kind_of(check) == PYTEST:
         return "", "", ""
     _, stack, name = check.split("/")
     found = _ALGORITHM.match(name)
@@ -101,5 +109,5 @@ def _scope(checks: list[str]) -> str:
     if all(map(is_recipes_answer, checks)):
         text += ", with our recipe"
     elif len(variants) == 1 and variants[0]:
-        text += f", only in the variant '{variants[0]}'"
+        text += f", in the variant '{variants[0]}'"
     return text + (f", on the {stacks[0]} API stack" if stacks in (["new"], ["old"]) else "")

@@ -10,12 +10,15 @@ from typing import Any
 from external_env.gate.catalogue import CHECKS, PYTEST, Check, is_recipes_answer, kind_of, order
 from external_env.gate.results import CheckResult, CheckStatus, Side
 
+# Lists of different lengths are shown only if one has no more entries than this.
+_SHORT = 4
+
 
 class Severity(str, enum.Enum):
     REGRESSION = "regression"
     UNJUDGED = "could not run"
     """The candidate gave no verdict, and the baseline no pass to hold it to."""
-    FAULT = "wrong on both"
+    FAULT = "wrong answer"
     """One of our recipes learns a wrong answer, and did so on the baseline too."""
     CHANGE = "change"
 
@@ -106,6 +109,8 @@ def _difference(old: Any, new: Any, tolerance: float, path: str = "") -> str | N
         parts = (_difference(old[key], new[key], tolerance, f"{path} {key}") for key in old)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         parts = (_difference(old[i], new[i], tolerance, f"{path}[{i}]") for i in range(len(old)))
+    elif isinstance(old, list) and isinstance(new, list) and min(len(old), len(new)) > _SHORT:
+        return f"{path} had {len(old)} entries, has {len(new)}".strip()
     else:
         is_same = old == new
         if isinstance(old, float) and isinstance(new, float):

@@ -41,7 +41,9 @@ def terminal(report: GateReport, console: Console) -> None:
             table.add_row(*map(Text, row))
         console.print("", table)
     console.print()
-    for finding, story in _one_for_each_check(report.findings):
+    for finding, story in sorted(
+        _one_for_each_check(report.findings), key=lambda e: not e[0].blocks
+    ):
         label = f"{_label(finding):<14}", "bold red" if finding.blocks else "dim"
         say(label, _printable(finding.name), "  ", story)
     for check in _failing_throughout(report):
@@ -73,7 +75,10 @@ def markdown(report: GateReport) -> str:
     others = [finding for finding in report.findings if not finding.blocks]
     parts += _findings_in_markdown(report, blocking)
     if others:
-        parts += _folded(f"{len(others)} other findings", _findings_in_markdown(report, others))
+        parts += _folded(
+            f"{len(by_check(others))} checks with other findings",
+            _findings_in_markdown(report, others),
+        )
     if failing := _failing_throughout(report):
         parts.append(f"Failing on both sides: {', '.join(map(_escape, failing))}")
     if report.stale_allowances:

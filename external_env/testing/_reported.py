@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from external_env.errors import InvalidCall
 from external_env.testing._call_log import Entry
 
 
@@ -108,6 +109,9 @@ def reported_episodes(entries: list[Entry]) -> list[ReportedEpisode]:
     latest: dict[Hashable, dict[Any, ReportedEpisode]] = {}
     for entry in entries:
         is_waiting = entry.name in ("get_action", "get_actions") and entry.result is None
+        if is_waiting and not isinstance(entry.error, InvalidCall):
+            for episode_id, observation, _ in addressed(entry):
+                _hear_last_observations(latest.get(episode_id, {}), entry, observation)
         if entry.error is not None or is_waiting:
             continue
         if entry.name == "start_episode":
@@ -118,6 +122,13 @@ def reported_episodes(entries: list[Entry]) -> list[ReportedEpisode]:
             if episode_id in latest:
                 _hear(latest[episode_id], entry, observation, action)
     return [part for parts in episodes for part in parts.values()]
+
+
+def _hear_last_observations(parts: dict[Any, ReportedEpisode], entry: Entry, given: Any) -> None:
+    """A request ends the agents that were marked as done, even if it then gets no actions."""
+    for agent, part in parts.items():
+        if part.is_marked_done and not part.has_left:
+            part.observe(entry, by_agent(entry, given).get(agent), None)
 
 
 def _hear(parts: dict[Any, ReportedEpisode], entry: Entry, observation: Any, action: Any) -> None:

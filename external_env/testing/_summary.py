@@ -19,6 +19,7 @@ _CONSEQUENCES = {
     "rewards-per-step": ("rewards-on-time", "returns-match-score"),
     "observations-fresh": ("actions-on-time", "rewards-on-time", "rewards-per-step"),
     "episodes-closed": ("rewards-present", "last-observation", "time-limit-truncates"),
+    "last-observation": ("actions-matter", "logp-matches"),
     "actions-matter": ("rewards-vary", "observations-vary"),
 }
 
@@ -74,7 +75,9 @@ def summarise(
     for cause, consequences in _CONSEQUENCES.items():
         if cause in results and results[cause].status in _FINDINGS:
             for rule in consequences:
-                if results[rule].status is Status.SUSPECT:
+                if results[rule].status in (
+                    _FINDINGS if rule == "logp-matches" else [Status.SUSPECT]
+                ):
                     advice = f"This may follow from what {cause} found. Mend that first."
                     results[rule] = replace(results[rule], status=Status.NOTE, cause=advice)
     return tuple(results.values())

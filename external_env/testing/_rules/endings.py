@@ -8,6 +8,11 @@ from external_env.testing._report import Result, failed, note, passed, suspect
 from external_env.testing._reported import ReportedEpisode
 from external_env.testing._steps import Steps, linear_residuals, share
 
+_NOT_READ = "end_episode gets the observation that was last passed to get_action. Read it anew."
+_LOGGED_LATE = (
+    "Either log_action gets the observation from after its action, and must get the one from "
+    "before. Or end_episode gets an old one, and must read it anew."
+)
 _AT = "end_episode"
 _FEWEST_ENDINGS = 4
 _LONG_STANDSTILL = 12
@@ -36,8 +41,7 @@ def _repeated(steps: Steps) -> Result | None:
                 "last-observation",
                 "the observation after the last action",
                 f"the one before it again, in all {count} such episodes",
-                "end_episode gets the observation that was last passed to get_action. Read it "
-                "anew.",
+                _LOGGED_LATE if steps.is_logged[finals].all() else _NOT_READ,
                 steps.calls(row),
                 _AT,
             )

@@ -12,9 +12,16 @@ _LARGEST, _SMALLEST = 500.0, 5e-4
 _LONG_VECTOR = 8
 
 
-def check(steps: Steps) -> Iterator[Result]:
-    for rule in _vary, _fresh, _precise, _scales:
+def check(steps: Steps, *, has_other_roles: bool) -> Iterator[Result]:
+    is_only_told = has_other_roles and steps.repeats.all() and np.ptp(steps.checksums)
+    for rule in _vary, _told_once if is_only_told else _fresh, _precise, _scales:
         yield from rule(steps)
+
+
+def _told_once(steps: Steps) -> Iterator[Result]:
+    actual = "the observation never changes during an episode, nor at its end"
+    advice = "That is right only if this agent sees nothing but the episode's goal."
+    yield note("observations-fresh", "the state after the latest action", actual, advice)
 
 
 def _vary(steps: Steps) -> Iterator[Result]:

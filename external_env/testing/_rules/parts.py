@@ -174,10 +174,11 @@ def _with_dead_range(part: _ActionPart) -> Result | None:
     is_switch = part.is_continuous and bottom == top == cuts[-1]
     return report(
         bottom + top >= most_dead and not is_switch,
-        f"nothing changes when {part.label} is kept from {low + bottom:.3g} to {high - top:.3g}",
-        "The simulator clips this action, or takes it in another unit. Convert it to the "
-        "simulator's unit. If the system really saturates there, declare only the range that it "
-        "uses.",
+        f"nothing changes when {part.label} is clipped to between {low + bottom:.3g} and "
+        f"{high - top:.3g}",
+        "The simulator clips this action, takes it in another unit, or counts it from another "
+        "number. Convert it to what the simulator takes. If the system really saturates there, "
+        "declare only the range that it uses.",
         idle,
     )
 

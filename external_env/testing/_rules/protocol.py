@@ -164,8 +164,10 @@ def _in_space(what: str, spaces: Spaces, given: list[tuple[Entry, Any]]) -> Iter
                 rule,
                 f"an {what} in {brief(own[key])}",
                 problems[0],
-                f"The declared {what}_space is too narrow or has another shape, or the two spaces "
-                "are swapped: action_space comes first.",
+                "action_logp is the log of the probability, and not the probability itself."
+                if "action_logp" in problems[0]
+                else f"The {what} is in another unit, the declared {what}_space is too narrow or "
+                "has another shape, or the two spaces are swapped: action_space comes first.",
                 ([entry]),
             )
             return

@@ -129,7 +129,19 @@ def _stay_home(effects: list[_Effect]) -> Iterator[Result]:
                 "log_returns" if what == "reward" else "",
             )
             return
-    if effects:
+    paid = [each for each in effects if each.place.agent is None and each.reward_delay == 0]
+    if 3 <= len(paid) <= 0.6 * len(effects) and all("reward" in each.foreign for each in paid):
+        yield suspect(
+            "effects-stay-home",
+            "a changed action changes its own reward",
+            f"{len(paid)} of {len(effects)} changed the reward of other episodes too, and the rest "
+            "did not change their own",
+            "All episodes get the reward of one, as when a variable is left over from an earlier "
+            "loop. Log each episode's own.",
+            paid[0].calls,
+            "log_returns",
+        )
+    elif effects:
         yield passed("effects-stay-home")
 
 
@@ -174,8 +186,10 @@ def check_resets(replays: Replays, steps: Steps) -> Iterator[Result]:
         )
     is_carried = np.abs(correlations) > max(0.3, np.tanh(4 / np.sqrt(len(pairs) - 3)))
     # Another action may use more random numbers, and so change all that follows. That would show
-    # in a random first observation.
-    has_random_start = np.ptp(starts, axis=0).any()
+    # in a random first observation, though not in that of a player who moves later.
+    opens = _opens_its_episode(replays, steps)
+    openings = starts[opens[pairs[:, 1]]]
+    has_random_start = len(openings) and np.ptp(openings, axis=0).any()
     leaks, at_once = [], replays.at_once
     for before, after in pairs[:6]:
         ended, following = steps.trajectories[before], steps.trajectories[after]
@@ -184,7 +198,7 @@ def check_resets(replays: Replays, steps: Steps) -> Iterator[Result]:
         if next_one := found.get((following.serial, following.agent)):
             is_seen = next_one.observation == 0
             if (is_carried.any() and is_seen) or (
-                has_random_start and not is_seen and at_once <= 2
+                has_random_start and opens[after] and not is_seen and at_once <= 2
             ):
                 leaks.append((ended, following))
     if len(leaks) < 2:
@@ -197,4 +211,14 @@ def check_resets(replays: Replays, steps: Steps) -> Iterator[Result]:
         f"changing one of those actions changed {labels[0] if len(labels) else 'the next episode'}",
         "Part of the simulator's state, or of the loop's, is not reset between episodes.",
         [leaks[0][0].steps[-1].entries[-1], *leaks[0][1].steps[0].entries[:1]],
+    )
+
+
+def _opens_its_episode(replays: Replays, steps: Steps) -> np.ndarray:
+    """For each trajectory, whether it has a part in its episode's first action."""
+    firsts: dict[int, float] = {}
+    for each in filter(lambda own: own.steps, replays.trajectories.values()):
+        firsts[each.serial] = min(firsts.get(each.serial, np.inf), each.steps[0].entries[0].order)
+    return np.array(
+        [e.steps[0].entries[0].order == firsts.get(e.serial) for e in steps.trajectories]
     )

@@ -175,6 +175,8 @@ class PolicyOutput:
         return cls(join([each.actions for each in rows]), logp, rows[0].version, unclipped)
 
     def rows(self, start: int, stop: int) -> "PolicyOutput":
+        if (start, stop) == (0, len(self.actions[0])):  # One row may have numbers, not arrays.
+            return self
         part = slice(start, stop)
         return PolicyOutput(
             [leaf[part] for leaf in self.actions],

@@ -15,6 +15,12 @@ from tests.helpers import LONG_WAIT_S, NUMBER
 from tests.net.process import ACTIONS, OBSERVATIONS, ServerProcess
 
 
+def wait_until_delivered(client):
+    """A local client sends its ended episodes in the background."""
+    if (backend := client._external_env.backend) is not None:
+        backend.sender.wait_until_delivered()
+
+
 class Served:
     """A server on a free port, with a runner that samples it until it is closed."""
 
@@ -23,7 +29,7 @@ class Served:
         self.rig = cleanup.enter_context(
             Rig(self.server, **{"policy": PGTorchRLModule} | rig_options)
         )
-        self._cleanup, self.batches = cleanup, []
+        self._cleanup, self.batches, self._local_clients = cleanup, [], []
         self._trainer = threading.Thread(target=self._sample, daemon=True)
         if samples:
             self._trainer.start()
@@ -31,6 +37,7 @@ class Served:
 
     def client(self, mode="remote", address=None, **options):
         client = PolicyClient(address or self.server.address, mode, **options)
+        self._local_clients += [client] * (mode == "local")
         return self._cleanup.enter_context(client)
 
     def http(self, path, body=None, method="POST", **headers):
@@ -43,6 +50,8 @@ class Served:
 
     def steps(self):
         """Closes the server, and returns all that the learner got."""
+        for client in self._local_clients:
+            wait_until_delivered(client)
         self.server.close()
         self._trainer.join(LONG_WAIT_S)
         return [step for batch in self.batches for step in batch]

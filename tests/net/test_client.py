@@ -24,6 +24,7 @@ from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import _rig, check_adapter, strategies
 from serving_adapters import MultiServing, PartOffPolicyServing
 from tests.helpers import LONG_WAIT_S, NUMBER, play, transitions, wait_until_queued
+from tests.net.conftest import wait_until_delivered
 from tests.networks import Doubles
 
 ROOT = Path(__file__).parents[2]
@@ -231,6 +232,7 @@ def test_a_local_client_follows_the_weights_and_each_step_carries_its_version(se
     def act():
         action = client.get_action(episode := client.start_episode(), [0])
         client.end_episode(episode, [0])
+        wait_until_delivered(client)
         return action
 
     prefer(1, version=1)

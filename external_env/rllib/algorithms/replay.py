@@ -51,14 +51,17 @@ class ReplayConfig(ScalingConfig):
         if self.n_step == "auto":  # RLlib's own code would add the rewards of random actions too.
             is_ours = self.enable_rl_module_and_learner and self.replays_arrays()
             self.n_step = _AUTO_STEPS if is_ours else 1
-        if self.replay_buffer_config["type"] == _DEFAULT_BUFFER and not self.replays_arrays():
-            self.replay_buffer_config = self._fitted(dict(self.replay_buffer_config))
-        # n_step may be a range, which RLlib's validation would compare with a number.
-        n_step, self.n_step = self.n_step, int(np.max(self.n_step))
+        buffer, n_step, has_arrays = self.replay_buffer_config, self.n_step, self.replays_arrays()
+        if buffer["type"] == _DEFAULT_BUFFER:
+            self.replay_buffer_config = self._fitted(dict(buffer))
+        # RLlib's validation knows only its own buffers, and takes n_step for a number.
+        self.n_step = int(np.max(n_step))
         try:
             super().validate()
         finally:
             self.n_step = n_step
+            if has_arrays:
+                self.replay_buffer_config = buffer
 
     def replays_arrays(self) -> bool:
         """Whether the learner needs nothing of a step but what an ``ArrayBuffer`` keeps."""

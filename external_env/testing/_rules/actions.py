@@ -17,6 +17,7 @@ _MOST_ACTIONS = 64
 
 def check(steps: Steps) -> Iterator[Result]:
     yield _reset_as_step(steps) or _second_call(steps) or passed("one-call-per-step")
+    yield from _logged_late(steps)
     logps = np.array([step.logp if step.is_logged else np.nan for step in steps.steps])
     if (rows := np.isfinite(logps)).sum() >= _ENOUGH_LOGGED:
         kinds = {leaf.is_continuous for leaf in steps.action_columns.leaves}
@@ -68,6 +69,25 @@ def _second_call(steps: Steps) -> Result | None:
     return None
 
 
+def _logged_late(steps: Steps) -> Iterator[Result]:
+    """An action that is logged with what followed it has the observation of the next request."""
+    is_followed = ~np.isin(np.arange(len(steps)), steps.last_rows) & ~np.roll(steps.is_logged, -1)
+    logged, asked = is_followed & steps.is_logged, is_followed & ~steps.is_logged
+    is_empty = (steps.num_reward_calls == 0)[logged].all()  # That is a second call for one step.
+    if min(logged.sum(), asked.sum()) >= 10 and steps.repeats[logged].all() and not is_empty:
+        # A rule may always choose an action that changes nothing.
+        if share(steps.repeats[asked]) < 0.3 and np.ptp(steps.action_ids[logged]):
+            yield suspect(
+                "observations-fresh",
+                "the observation from before a logged action",
+                f"all {logged.sum():,} logged actions have the observation of the next get_action",
+                "log_action gets the observation from after its action. Pass the one from before.",
+                steps.calls(logged.argmax()),
+                _AT,
+                "log_action",
+            )
+
+
 def _context(steps: Steps) -> np.ndarray:
     """Returns what a rule may look at when it chooses."""
     earlier = np.where(steps.t[:, None] > 0, steps.previous(steps.actions), 0)
@@ -95,12 +115,14 @@ def _probability(steps: Steps, logps: np.ndarray, rows: np.ndarray) -> Iterator[
         return
     # Where one action has most of the probability, the others have the rest, and are logged too.
     owed = np.where(claimed > 0.51, (1 - claimed) / claimed, -1.0)
-    if rows.all() and owed.mean() - 4.5 * owed.std() / np.sqrt(len(owed)) > 0.01:
+    # Beside get_action, the others may have been the policy's. But then one action is logged alone.
+    has_all = rows.all() or share(guesses.argmax(axis=1) != classes[rows]) > 0.1
+    if has_all and owed.mean() - 4.5 * owed.std() / np.sqrt(len(owed)) > 0.01:
         actual = (
             f"{np.mean(owed >= 0):.0%} of the actions claim to be the likeliest, which is more "
             "than their probabilities allow"
         )
-        yield _contradicted(steps, rows.argmax(), actual, is_certain=True)
+        yield _contradicted(steps, rows.argmax(), actual, is_certain=bool(rows.all()))
         return
     # Guessing the likeliest action is right at least as often as the mean claimed probability.
     is_sure = guesses.max(axis=1) >= np.median(guesses.max(axis=1))

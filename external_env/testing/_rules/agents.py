@@ -103,6 +103,17 @@ def _by_role(games: list[Episode]) -> Iterator[Result]:
             yield suspect(_RULE, wanted, actual, cause, calls, _AT, role)
             return
     outcomes = [[each.steps[-1].reward for each in game] for game in games]
+    by_name = {frozenset((e.agent, sum(s.reward for s in e.steps)) for e in game) for game in games}
+    if len(by_name) == 1 and len(games) >= 4 * _FEWEST_GAMES and len(set(outcomes[0])) > 1:
+        yield suspect(
+            "rewards-vary",
+            "an outcome that depends on the game",
+            f"each player got the same return in all {len(games):,} games",
+            "The rewards go to fixed names. Pay whoever has won.",
+            calls,
+            _AT,
+            "outcomes",
+        )
     decided = [own for own in outcomes if min(own) < 0 < max(own)]
     if len(decided) >= max(_FEWEST_GAMES, len(games) / 2) and all(own[-1] < 0 for own in decided):
         yield suspect(

@@ -134,7 +134,8 @@ def _limit_terminates(steps: Steps) -> Result | None:
         wanted,
         actual,
         "The learner is told that nothing can follow, for a reason that it cannot see. Pass "
-        "truncated=True, or put the time that is left into the observation.",
+        "truncated=True when time is up, and only then. Or put the time that is left into the "
+        "observation.",
         steps.calls(steps.last_rows[at_limit.argmax()]),
         _AT,
     )

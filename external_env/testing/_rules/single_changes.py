@@ -29,6 +29,8 @@ class _Effect:
     foreign: set[str]
     """Whether it changed the ``"reward"`` or the ``"observation"`` of another trajectory."""
     changes_a_state: bool
+    pays_only_others: bool
+    """Whether, at any time, it changed the rewards of a concurrent episode and never its own."""
 
 
 def check(replays: Replays) -> Iterator[Result]:
@@ -81,13 +83,20 @@ def _change_one(replays: Replays, place: Place, more_steps: int) -> _Effect | No
     calls = replays.step_at(place).entries
     # Only the others' steps that were under way can have been changed directly.
     done_at = calls[-1].order
-    foreign = set()
+    foreign, paid_elsewhere = set(), []
     for key, other in found.items():
         steps = replays.trajectories[key].steps
         began = [t for t, step in enumerate(steps) if step.entries[0].order < done_at]
         # Agents with other spaces have other roles, and one may be there to inform another.
         if replays.layouts_of(key[1]) != replays.layouts_of(place.agent):
             continue
+        if (
+            began
+            and key[0] != place.episode
+            and other.reward is not None
+            and other.observation is None
+        ):
+            paid_elsewhere.append(key)
         # A move in a game with turns is meant to change what the opponent sees next.
         is_with_it = key[0] == place.episode and any(steps[t].entries[0] is calls[0] for t in began)
         is_opponent = key[0] == place.episode and not is_with_it
@@ -105,6 +114,7 @@ def _change_one(replays: Replays, place: Place, more_steps: int) -> _Effect | No
         None if own.reward is None else max(0, own.reward - place.t),
         foreign,
         any(each.size for each in [own, *found.values()]),
+        own.reward is None and bool(paid_elsewhere),
     )
 
 
@@ -129,6 +139,17 @@ def _stay_home(effects: list[_Effect]) -> Iterator[Result]:
                 "log_returns" if what == "reward" else "",
             )
             return
+    astray = [each for each in effects if each.pays_only_others]
+    if len(astray) >= max(4, 3 * sum(each.reward_delay is not None for each in effects)):
+        yield suspect(
+            "effects-stay-home",
+            "a changed action changes its own rewards",
+            f"{len(astray)} of {len(effects)} changed only the rewards of another episode",
+            "Rewards are logged under the id of another episode that is open.",
+            astray[0].calls,
+            "log_returns",
+        )
+        return
     paid = [each for each in effects if each.place.agent is None and each.reward_delay == 0]
     if 3 <= len(paid) <= 0.6 * len(effects) and all("reward" in each.foreign for each in paid):
         yield suspect(

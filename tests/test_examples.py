@@ -24,11 +24,13 @@ def test_the_dispatch_env_conforms(dispatch):
         return dispatch["DispatchServing"]({"shifts_on_the_rule": 1})
 
     report = check_serving_env(make, timeout_s=60)
-    # The env takes no seed, and its rule passes no probabilities.
+    # The env takes no seed, its rule passes no probabilities, and there is no score.
     others = {
         each.rule: each.status.value for each in report.results if each.status.value != "passed"
     }
-    assert others == dict.fromkeys([*REPLAY_RULES, "logp-matches"], "not exercised"), str(report)
+    assert others == dict.fromkeys(
+        [*REPLAY_RULES, "logp-matches", "returns-match-score"], "not exercised"
+    ), str(report)
 
 
 @pytest.mark.slow

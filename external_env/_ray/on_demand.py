@@ -13,13 +13,13 @@ from external_env._ray.patches import setting
 
 
 class _WithoutObjectStore:
-    """Stands for the module ``ray`` where RLlib stores values for runners that do not exist."""
+    """Stands for the module ``ray`` where RLlib stores values for remote runners, if any."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(ray, name)
 
     def put(self, value: Any) -> Any:
-        return value
+        return ray.put(value) if ray.is_initialized() else value
 
     def get(self, value: Any, **options: Any) -> Any:
         is_stored = isinstance(value, ray.ObjectRef | list)
@@ -41,3 +41,9 @@ def started_on_demand(start: Callable[[], object]) -> Iterator[None]:
         for module in algorithm, env_runner_group, filter_manager:
             stack.enter_context(setting(module, "ray", _WithoutObjectStore()))
         yield
+
+
+def require_ray() -> None:
+    """Starts the Ray of the enclosing ``started_on_demand``, unless one is running."""
+    if not ray.is_initialized():
+        ray.init()

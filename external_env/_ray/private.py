@@ -48,10 +48,8 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
         yield
 
 
-def ray_for_run(
-    address: str | None, num_cpus: int, *, has_actors: bool
-) -> AbstractContextManager[None]:
-    """Is ``private_ray``, but without actors a new Ray starts only if something asks for one.
+def ray_for_run(address: str | None, num_cpus: int) -> AbstractContextManager[None]:
+    """Is ``private_ray``, but a new Ray starts only when something first asks for one.
 
     A signal to this process group does not reach that Ray, so this process can save its work
     before Ray goes. Ray's daemons still end when it does.
@@ -62,7 +60,7 @@ def ray_for_run(
         with setting(services, "ConsolePopen", in_own_session):
             _start(home, num_cpus)
 
-    return _provided(address, start, is_needed=has_actors)
+    return _provided(address, start, is_needed=False)
 
 
 @contextmanager

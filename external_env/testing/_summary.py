@@ -75,9 +75,9 @@ def summarise(
     for cause, consequences in _CONSEQUENCES.items():
         if cause in results and results[cause].status in _FINDINGS:
             for rule in consequences:
-                if results[rule].status in (
-                    _FINDINGS if rule == "logp-matches" else [Status.SUSPECT]
-                ):
+                # Only logp-matches is certain of a failure that another mistake can cause.
+                demoted = _FINDINGS if rule == "logp-matches" else (Status.SUSPECT,)
+                if rule in results and results[rule].status in demoted:
                     advice = f"This may follow from what {cause} found. Mend that first."
                     results[rule] = replace(results[rule], status=Status.NOTE, cause=advice)
     return tuple(results.values())

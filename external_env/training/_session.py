@@ -45,7 +45,7 @@ def train_and_save(
 ) -> RunResult:
     """Adds to ``run``, and saves it in ``folder`` however the training ends."""
     # RLlib is imported only in here, since even importing it changes the process's settings.
-    with tuned_libraries():
+    with tuned_libraries(), _ray_for(run.settings):
         recording = RecordingFiles.open(path) if (path := run.settings.recording) else None
         episodes = recording.count_episodes() if recording else None
         with _explained(run.settings):
@@ -113,21 +113,29 @@ def _stored_config(source: RunFolder) -> Any:
 
 
 @contextmanager
-def _built(run: Run, config: Any, folder: RunFolder) -> Iterator[Any]:
-    """Yields the algorithm, on a Ray that tells its envs what this start has for them."""
+def _ray_for(settings: Settings) -> Iterator[None]:
     from external_env._ray.private import ray_for_run
 
-    settings = run.settings
     # Actors mostly wait for one another, so they may outnumber the cores.
     actors = settings.runners + settings.aggregators + bool(settings.eval_every)
     with ExitStack() as stack:
         try:
             cpus = max(os.cpu_count() or 1, actors + 1)
-            stack.enter_context(
-                ray_for_run(settings.ray_address, cpus, has_actors=_has_actors(config))
-            )
+            stack.enter_context(ray_for_run(settings.ray_address, cpus))
         except ConnectionError as error:  # Ray's AuthenticationError is one too.
             raise ConfigurationError(f"Cannot use the Ray cluster: {error}") from error
+        yield
+
+
+@contextmanager
+def _built(run: Run, config: Any, folder: RunFolder) -> Iterator[Any]:
+    """Yields the algorithm, and tells its envs what this start has for them."""
+    from external_env._ray.on_demand import require_ray
+
+    settings = run.settings
+    if settings.eval_every or _has_actors(config):
+        require_ray()
+    with ExitStack() as stack:
         key = config.env_config[LAUNCH] = uuid.uuid4().hex
         name = f"{folder.path}, as trained from step {run.steps} on (start {key[:8]})"
         launch = Launch(settings.record, settings.server, run.steps, name)

@@ -23,7 +23,7 @@ class NeverTruncates(SimpleServing):
 @pytest.mark.parametrize(
     ("arguments", "status", "line"),
     [
-        ("plant:endless --endless", 0, "not exercised episodes-fill"),
+        ("plant:endless --endless --no-strict", 0, "not exercised episodes-fill"),
         ("plant:endless --max-steps 100", 1, "failed        episodes-fill"),
         ("plant:NeverTruncates", 1, "failed        endings-match"),
     ],

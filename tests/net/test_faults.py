@@ -63,6 +63,8 @@ def test_10000_steps_arrive_exactly_once_through_random_cuts(serve, mode):
     ):
         clients = [served.client(mode, proxy.address) for _ in range(2)]
         list(pool.map(loop, clients * 2))
+        for client in clients:
+            client.close()
     arrived = sorted((*step.observation, step.action, step.reward) for step in served.steps())
     assert arrived == [(*t.observation, t.action, t.reward) for e in ledger.episodes for t in e]
     assert len(arrived) == 10_000
@@ -84,7 +86,9 @@ def test_a_vanished_clients_episodes_end_as_truncated_but_a_quiet_ones_do_not(se
     assert [(s.truncated, s.terminated) for s in steps] == [(1, 0), (0, 0), (0, 1)]
 
 
-def test_a_new_server_takes_the_port_and_tells_a_client_that_its_episode_is_gone(serve, mode):
+def test_a_new_server_takes_the_port_and_tells_a_client_that_its_episode_is_gone(
+    serve, mode, caplog
+):
     old = serve()
     client, port = old.client(mode), old.server.port
     client.get_action(client.start_episode("e"), [0])
@@ -96,8 +100,13 @@ def test_a_new_server_takes_the_port_and_tells_a_client_that_its_episode_is_gone
     with pytest.raises(ee.ServerUnreachable, match="refused"):
         old.client(retry_timeout_s=0.05).start_episode()
     new = serve(port=port)
-    with pytest.raises(ee.EpisodeEnded, match="gone, because the server has restarted"):
+    if mode == "remote":
+        with pytest.raises(ee.EpisodeEnded, match="gone, because the server has restarted"):
+            client.end_episode("e", [1])
+    else:  # It does not wait for the answer.
         client.end_episode("e", [1])
+        wait_until(lambda: "gone, because the server has restarted" in caplog.text)
+    assert client.lost_episodes == 1
     play(client, [5], episode_id="e")
     assert transitions(new.steps()) == [(0, 5, 1)]
 

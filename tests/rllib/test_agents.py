@@ -8,12 +8,14 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_env import make_multi_agent
 
 from external_env import ConfigurationError, ExternalMultiAgentEnv, PolicyFailed
-from external_env.rllib import recipe
+from external_env.rllib import internals, recipe
+from external_env.rllib.runners.sampling import sampling_of
 from external_env.testing import Rig, check_serving_env
 from mock_envs import CountingAgentsEnv, Life, MockEnv
 from serving_adapters import MultiAgentServing, SimpleServing
 from tests import games
-from tests.helpers import NUMBER, creator, policy_of
+from tests.helpers import NUMBER, collector_of, creator, policy_of
+from tests.networks import use_connectors
 
 pytestmark = pytest.mark.slow
 
@@ -76,13 +78,22 @@ def test_a_checkpoint_brings_back_every_policy(build_algo, api_stack, tmp_path):
         restored.stop()
 
 
-def test_agents_may_come_and_go_for_ever(build_algo, api_stack):
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_agents_may_come_and_go_for_ever(build_algo, api_stack, is_direct, monkeypatch):
+    for module in "new_stack.multi_agent_episode", "old_stack.episode":
+        monkeypatch.setattr(f"external_env.rllib.runners.{module}.REMEMBERED_AGENTS", 3)
     config = recipe("ppo", stack=api_stack, multi_agent=True).environment(Crowd)
     algo = build_algo(config.training(train_batch_size=40, minibatch_size=20, num_epochs=1))
+    if not is_direct:
+        use_connectors(algo.env_runner)
     for _ in range(2):
         algo.train()
-    (live,) = policy_of(algo.env_runner)._live.values()
-    assert len(live.tracks) <= 4
+    (episode,) = collector_of(sampling_of(algo.env_runner).env).episodes.open.values()
+    kept = episode.policy_notes if is_direct else policy_of(algo.env_runner)._live[episode]
+    if is_direct and api_stack == "new":
+        assert len(internals.modules_by_agent(kept.outline)) <= 4 + 3
+    else:
+        assert len(kept.tracks) <= 4
 
 
 def test_callbacks_fire_once_for_each_episode_and_env_step(make_rig):

@@ -52,6 +52,9 @@ def learned(algo):
 @pytest.mark.parametrize("algo_name", ["ppo", "sac"])
 def test_a_restore_brings_back_all_that_was_learned(build_algo, api_stack, algo_name, tmp_path):
     config = small(algo_name, api_stack, max_steps=1000).environment(Meter, env_config=METER)
+    if algo_name == "sac":
+        config.reporting(min_sample_timesteps_per_iteration=40)
+        config.training(num_steps_sampled_before_learning_starts=60)
     algo = build_algo(config.training(kl_coeff=0.2) if algo_name == "ppo" else config)
     fresh = learned(algo)
     algo.train()

@@ -1,4 +1,4 @@
-"""Fifteen correct serving loops, and twenty-five copies with one integration mistake each."""
+"""More model-written loops, and copies with one mistake each."""
 
 import math
 from collections import deque

@@ -19,6 +19,7 @@ from external_env.net._wire import protocol as wire
 
 # The backlog is what callers have left behind for a server that is slow or away.
 BACKLOG_CALLS, BACKLOG_BYTES = 200_000, 2**28
+_RECONNECTING_S = 2.0
 
 _log = logging.getLogger(__name__)
 
@@ -141,11 +142,12 @@ class Sender:
         self._start_draining()
 
     def wait_until_delivered(self) -> None:
-        """Waits for the backlog, unless the server is away, and for at most ``retry_timeout_s``."""
+        """Waits for the backlog: for ``retry_timeout_s``, or briefly if the server is away."""
         monitor = self._monitor
-        with monitor.lock, suppress(errors.EnvClosed):
-            until = time.monotonic() + monitor.retry_timeout_s
-            monitor.wait_for(lambda: not self.is_behind, until, needs_server=False)
+        with monitor.lock, suppress(errors.EnvClosed, errors.ServerUnreachable):
+            for seconds, needs_server in (monitor.retry_timeout_s, False), (_RECONNECTING_S, True):
+                until = time.monotonic() + seconds
+                monitor.wait_for(lambda: not self.is_behind, until, needs_server=needs_server)
 
     def give_up(self, outbox: Outbox, error: BaseException, *, is_gone: bool = False) -> None:
         """Ends an episode as truncated, unless it ``is_gone`` from the server."""

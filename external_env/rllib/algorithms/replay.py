@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from ray.rllib.algorithms.dqn.dqn import calculate_rr_weights
+from ray.rllib.utils import replay_buffers
 from ray.rllib.utils.from_config import from_config
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, ReplayBuffer
 
@@ -92,7 +93,7 @@ class ReplayConfig(ScalingConfig):
             }
         for name in buffer.keys() & {"alpha", "beta"}:
             buffer.setdefault(f"prioritized_replay_{name}", buffer.pop(name))
-        return buffer | {"type": f"MultiAgent{kind}ReplayBuffer"}
+        return buffer | {"type": getattr(replay_buffers, f"MultiAgent{kind}ReplayBuffer")}
 
 
 class Replaying(ServedAlgorithm):

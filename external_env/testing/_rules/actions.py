@@ -13,6 +13,7 @@ from external_env.testing._steps import LONGEST_DELAY, Steps, share, standardise
 _AT = "log_action"
 _ENOUGH_LOGGED = 100
 _MOST_ACTIONS = 64
+_LEAST_GAIN = 0.005
 
 
 def check(steps: Steps) -> Iterator[Result]:
@@ -74,18 +75,19 @@ def _logged_late(steps: Steps) -> Iterator[Result]:
     is_followed = ~np.isin(np.arange(len(steps)), steps.last_rows) & ~np.roll(steps.is_logged, -1)
     logged, asked = is_followed & steps.is_logged, is_followed & ~steps.is_logged
     is_empty = (steps.num_reward_calls == 0)[logged].all()  # That is a second call for one step.
-    if min(logged.sum(), asked.sum()) >= 10 and steps.repeats[logged].all() and not is_empty:
-        # A rule may always choose an action that changes nothing.
-        if share(steps.repeats[asked]) < 0.3 and np.ptp(steps.action_ids[logged]):
-            yield suspect(
-                "observations-fresh",
-                "the observation from before a logged action",
-                f"all {logged.sum():,} logged actions have the observation of the next get_action",
-                "log_action gets the observation from after its action. Pass the one from before.",
-                steps.calls(logged.argmax()),
-                _AT,
-                "log_action",
-            )
+    if min(logged.sum(), asked.sum()) < 10 or is_empty or not steps.repeats[logged].all():
+        return
+    # A rule may always choose an action that changes nothing.
+    if share(steps.repeats[asked]) < 0.3 and np.ptp(steps.action_ids[logged]):
+        yield suspect(
+            "observations-fresh",
+            "the observation from before a logged action",
+            f"all {logged.sum():,} logged actions have the observation of the next get_action",
+            "log_action gets the observation from after its action. Pass the one from before.",
+            steps.calls(logged.argmax()),
+            _AT,
+            "log_action",
+        )
 
 
 def _context(steps: Steps) -> np.ndarray:
@@ -200,7 +202,8 @@ def _has_effect(steps: Steps, outcomes: np.ndarray, lag: int) -> bool:
     state = np.hstack([seen, steps.previous(seen)])
     residuals = (outcomes - steps.predict(state, outcomes, rows))[rows]
     informed = (outcomes - steps.predict(np.hstack([state, actions]), outcomes, rows))[rows]
-    gains = residuals**2 - informed**2
+    # Two forests differ a little by chance, on all rows alike, which no standard error shows.
+    gains = residuals**2 - informed**2 - _LEAST_GAIN
     # A rule's choice follows from the state in which it was made.
     chosen_in = np.hstack([state, steps.previous(_context(steps), lag)])
     surprises = (actions - steps.predict(chosen_in, actions, rows))[rows]

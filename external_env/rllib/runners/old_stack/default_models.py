@@ -69,7 +69,7 @@ def state_values(policy: Any, observations: np.ndarray) -> np.ndarray:
 
 def _mlp_of(model: Any) -> Mlp | None:
     """Leaves out DQN, whose batches hold the action values and not only their order."""
-    if hasattr(model, "get_q_value_distributions") or len(model.obs_space.shape) != 1:
+    if hasattr(model, "get_q_value_distributions") or len(model.obs_space.shape or ()) != 1:
         return None
     network = model.action_model if isinstance(model, SACTorchModel) else model
     if not isinstance(network, FullyConnectedNetwork) or network.free_log_std:

@@ -133,7 +133,7 @@ def _built(run: Run, config: Any, folder: RunFolder) -> Iterator[Any]:
     from external_env._ray.on_demand import require_ray
 
     settings = run.settings
-    if settings.eval_every or _has_actors(config):
+    if settings.eval_every or _needs_ray(config):
         require_ray()
     with ExitStack() as stack:
         key = config.env_config[LAUNCH] = uuid.uuid4().hex
@@ -154,12 +154,13 @@ def _load_replay_buffer(algo: Any, source: RunFolder) -> None:
         algo.load_replay_buffer(file)
 
 
-def _has_actors(config: Any) -> bool:
+def _needs_ray(config: Any) -> bool:
     counts = (
         *("num_env_runners", "evaluation_num_env_runners", "num_offline_eval_runners"),
         *("num_learners", "num_aggregator_actors_per_learner"),
     )
-    return any(map(config.get, counts))
+    # APPO and IMPALA pass their samples through Ray, wherever those come from.
+    return any(map(config.get, (*counts, "vtrace")))
 
 
 def _train(

@@ -108,6 +108,7 @@ def test_a_new_server_takes_the_port_and_tells_a_client_that_its_episode_is_gone
         wait_until(lambda: "gone, because the server has restarted" in caplog.text)
     assert client.lost_episodes == 1
     play(client, [5], episode_id="e")
+    client.close()
     assert transitions(new.steps()) == [(0, 5, 1)]
 
 

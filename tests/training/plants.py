@@ -59,4 +59,6 @@ class AsksRay(Tank):
     def __init__(self, seed=None):
         import ray
 
+        assert ray.init.__module__.startswith("external_env"), "Ray's own would leave loopback."
+        ray.init(ignore_reinit_error=True)
         super().__init__(seed, ray.get(ray.put(60.0)))

@@ -27,7 +27,9 @@ for number, options in enumerate({}):
 
 def output_of(folder, *runs):
     command = [sys.executable, "-c", COUNTS_STARTS.format(runs), str(folder)]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
 
 
 def test_a_run_without_actors_starts_no_ray(tmp_path):

@@ -76,7 +76,7 @@ def _is_known(policy: Any, config: Any) -> bool:
         and not (policy.is_recurrent() or policy.config["_disable_action_flattening"])
         and policy.config["explore"] == config.explore
         and policy.device.type == "cpu"
-        and isinstance(policy.observation_space, spaces.Box)
+        and isinstance(policy.observation_space, spaces.Box | spaces.MultiBinary)
         and not internals.has_forward_hooks(policy.model)
         and all(is_stock(type(each)) and type(each).__name__ in _CONNECTORS for each in connectors)
     )

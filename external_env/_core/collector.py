@@ -291,6 +291,10 @@ class Collector:
             self.batcher = Batcher(self.buffer, rules, self.episodes.spaces.is_multi_agent)
             return True
 
+    def keep_work_from_callers(self) -> None:
+        with self.lock:
+            self._callers_may_serve = False
+
     @contextmanager
     def expecting(self, size: BatchSize) -> Iterator[None]:
         """Lets the queue be served until such a batch is full. Afterwards the policy is idle."""

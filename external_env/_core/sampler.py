@@ -72,6 +72,11 @@ class Sampler:
                 self._serve(work, None)
         return work
 
+    def hand_over(self, policy: BasePolicy) -> None:
+        """Goes on with a stateful policy, which knows the open episodes. No batch is expected."""
+        self._policy = policy
+        self._collector.keep_work_from_callers()
+
     def note_new_weights(self) -> None:
         """Makes the episodes stale in which the policy has already acted."""
         self._batcher.weights_epoch += 1
@@ -122,9 +127,8 @@ class Sampler:
             return None
         observations = calls[0].observations
         try:
-            if policy.merges_agents:
-                for call in calls:
-                    call.merged = merged(call.observations, policy.group_of)
+            for call in calls if policy.merges_agents else ():
+                call.merged = merged(call.observations, policy.group_of)
             if len(calls) > 1 or calls[0].merged:
                 observations = [each for call in calls for each in call.merged or call.observations]
             outputs = policy.compute_actions(observations)

@@ -1,6 +1,7 @@
 """Lets an algorithm without actors run with no Ray, which takes seconds to start."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -27,23 +28,26 @@ class _WithoutObjectStore:
 
 
 @contextmanager
-def started_on_demand(start: Callable[[], object]) -> Iterator[None]:
-    """Calls ``start`` in place of ``ray.init()``, which Ray calls when anything first needs it."""
+def started_on_demand(start: Callable[[], object]) -> Iterator[Callable[[], None]]:
+    """Calls ``start`` in place of ``ray.init()``, which Ray calls when anything first needs it.
+
+    Yields a function that starts Ray at once, on the caller's thread.
+    """
     init = ray.init
 
-    def start_instead(*_: Any, **__: Any) -> None:
+    def start_here() -> None:
         with setting(ray, "init", init):
             if not ray.is_initialized():
                 start()
 
     with ExitStack() as stack:
-        stack.enter_context(setting(ray, "init", start_instead))
+        # Ray's daemons end with the thread that starts them. On the main one, Ray would also
+        # replace the handler that saves a run at SIGTERM.
+        thread = stack.enter_context(ThreadPoolExecutor(1, "external-env: ray"))
+        stack.callback(ray.shutdown)
+        stack.enter_context(
+            setting(ray, "init", lambda *_, **__: thread.submit(start_here).result())
+        )
         for module in algorithm, env_runner_group, filter_manager:
             stack.enter_context(setting(module, "ray", _WithoutObjectStore()))
-        yield
-
-
-def require_ray() -> None:
-    """Starts the Ray of the enclosing ``started_on_demand``, unless one is running."""
-    if not ray.is_initialized():
-        ray.init()
+        yield start_here

@@ -48,8 +48,10 @@ def private_ray(address: str | None = None, *, num_cpus: int | None = None) -> I
         yield
 
 
-def ray_for_run(address: str | None, num_cpus: int) -> AbstractContextManager[None]:
+def ray_for_run(address: str | None, num_cpus: int) -> AbstractContextManager[Callable[[], None]]:
     """Is ``private_ray``, but a new Ray starts only when something first asks for one.
+
+    The block gets a function that starts it at once.
 
     A signal to this process group does not reach that Ray, so this process can save its work
     before Ray goes. Ray's daemons still end when it does.
@@ -66,7 +68,7 @@ def ray_for_run(address: str | None, num_cpus: int) -> AbstractContextManager[No
 @contextmanager
 def _provided(
     address: str | None, start: Callable[[Path], None], *, is_needed: bool
-) -> Iterator[None]:
+) -> Iterator[Callable[[], None]]:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="external-env-")))
         # Every Algorithm makes itself a log folder under ~/ray_results; no setting moves that.
@@ -88,8 +90,9 @@ def _provided(
                 if is_needed:
                     start(scratch)
                 else:
-                    stack.enter_context(started_on_demand(partial(start, scratch)))
-        yield
+                    yield stack.enter_context(started_on_demand(partial(start, scratch)))
+                    return
+        yield lambda: None
 
 
 def _forget_auth_token() -> None:

@@ -201,4 +201,4 @@ def _connect(mode: str, seed: int, address: str, timing: Timing) -> Any:
         timing.inference_s += seconds
 
     timed(Actor, "act", add)
-    return PolicyClient(address, mode, seed=seed)
+    return PolicyClient(address, mode, seed=seed).__enter__()  # As in a `with` block.

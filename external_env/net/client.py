@@ -81,7 +81,7 @@ class _ClientState:
         self.backend: RemoteBackend | None = None
         self._calls: CallValidator | None = None
         self._lock = threading.Lock()
-        self.num_forks = 0
+        self.num_forks, self.is_in_block = 0, False
 
     def begin_in_child(self) -> None:
         """Makes this copy a client of its own, with its own identity and its own exploration."""
@@ -105,7 +105,9 @@ class _ClientState:
                 if self._local_options is None:
                     self.backend = RemoteBackend(self.pool, spaces, welcome)
                 else:
-                    self.backend = LocalBackend(self.pool, spaces, welcome, *self._local_options)
+                    self.backend = LocalBackend(
+                        self.pool, spaces, welcome, *self._local_options, lambda: self.is_in_block
+                    )
                 calls = validator_for(
                     self.backend, spaces, strict=welcome.strict, largest=welcome.limits.magnitude
                 )
@@ -305,6 +307,7 @@ class PolicyClient:
         state.pool.close()
 
     def __enter__(self) -> "PolicyClient":
+        self._external_env.is_in_block = True
         return self
 
     def __exit__(self, *_: object) -> None:

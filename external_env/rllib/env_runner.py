@@ -34,10 +34,10 @@ from external_env.rllib.runners.new_stack import direct
 from external_env.rllib.runners.new_stack.callbacks import call_back
 from external_env.rllib.runners.new_stack.connectors import ConnectorPolicy
 from external_env.rllib.runners.new_stack.export import Exporter
+from external_env.rllib.runners.policy import RunnerPolicy
 from external_env.rllib.runners.sampling import (
     POLICY_LAG,
     TRAINING_DISABLED,
-    RunnerPolicy,
     Sampling,
     create_env,
     is_trainers_own,

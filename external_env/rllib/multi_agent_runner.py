@@ -15,7 +15,8 @@ from external_env.rllib.env_runner import Serving, VectorView
 from external_env.rllib.runners.new_stack import direct
 from external_env.rllib.runners.new_stack.multi_agent import AgentsConnectorPolicy
 from external_env.rllib.runners.new_stack.multi_agent_episode import AgentsEpisode
-from external_env.rllib.runners.sampling import RunnerPolicy, Sampling
+from external_env.rllib.runners.policy import RunnerPolicy
+from external_env.rllib.runners.sampling import Sampling
 
 _ANY_AGENT = "any agent"
 

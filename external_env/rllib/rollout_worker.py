@@ -24,13 +24,8 @@ from external_env.rllib.runners.old_stack.acting import ActingPolicies
 from external_env.rllib.runners.old_stack.batches import WorkerLink
 from external_env.rllib.runners.old_stack.export import WorkerExporter
 from external_env.rllib.runners.old_stack.policy import OldStackPolicy
-from external_env.rllib.runners.sampling import (
-    RunnerPolicy,
-    Sampling,
-    create_env,
-    is_trainers_own,
-    sampling_of,
-)
+from external_env.rllib.runners.policy import RunnerPolicy
+from external_env.rllib.runners.sampling import Sampling, create_env, is_trainers_own, sampling_of
 from external_env.rllib.runners.settings import refuse_unsupported
 
 _log = logging.getLogger(__name__)

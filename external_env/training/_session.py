@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
@@ -45,7 +45,7 @@ def train_and_save(
 ) -> RunResult:
     """Adds to ``run``, and saves it in ``folder`` however the training ends."""
     # RLlib is imported only in here, since even importing it changes the process's settings.
-    with tuned_libraries(), _ray_for(run.settings):
+    with tuned_libraries(), _ray_for(run.settings) as start_ray:
         recording = RecordingFiles.open(path) if (path := run.settings.recording) else None
         episodes = recording.count_episodes() if recording else None
         with _explained(run.settings):
@@ -56,6 +56,8 @@ def train_and_save(
                 config, warm_start = _stored_config(source), None
         if baseline := _play_baseline(run):
             run.baseline = str(run.settings.against), baseline.mean_return.mean
+        if run.settings.eval_every or _needs_ray(config):
+            start_ray()
         with _built(run, config, folder) as algo:
             with _explained(run.settings):
                 if source is not None:
@@ -113,7 +115,7 @@ def _stored_config(source: RunFolder) -> Any:
 
 
 @contextmanager
-def _ray_for(settings: Settings) -> Iterator[None]:
+def _ray_for(settings: Settings) -> Iterator[Callable[[], None]]:
     from external_env._ray.private import ray_for_run
 
     # Actors mostly wait for one another, so they may outnumber the cores.
@@ -121,20 +123,16 @@ def _ray_for(settings: Settings) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             cpus = max(os.cpu_count() or 1, actors + 1)
-            stack.enter_context(ray_for_run(settings.ray_address, cpus))
+            start = stack.enter_context(ray_for_run(settings.ray_address, cpus))
         except ConnectionError as error:  # Ray's AuthenticationError is one too.
             raise ConfigurationError(f"Cannot use the Ray cluster: {error}") from error
-        yield
+        yield start
 
 
 @contextmanager
 def _built(run: Run, config: Any, folder: RunFolder) -> Iterator[Any]:
     """Yields the algorithm, and tells its envs what this start has for them."""
-    from external_env._ray.on_demand import require_ray
-
     settings = run.settings
-    if settings.eval_every or _needs_ray(config):
-        require_ray()
     with ExitStack() as stack:
         key = config.env_config[LAUNCH] = uuid.uuid4().hex
         name = f"{folder.path}, as trained from step {run.steps} on (start {key[:8]})"

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import multiprocessing
+import os
 import signal
 import socket
 import time
@@ -259,15 +260,18 @@ def test_a_local_client_ends_eight_episodes_without_waiting(server_process, monk
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_local_client_that_is_never_closed_delivers_its_ended_episodes(server_process):
+@pytest.mark.parametrize("is_daemon", [False, True])
+def test_a_client_that_is_never_closed_delivers_its_ended_episodes(server_process, is_daemon):
     def work():
         client = ee.PolicyClient(server_process.address, "local")
         for episode in range(30):
             client.start_episode(episode)
             client.get_action(episode, observation(episode, 0))
             client.end_episode(episode, observation(episode, 1))
+        if is_daemon:  # As a pool ends its workers.
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker = multiprocessing.get_context("fork").Process(target=work, daemon=is_daemon)
     worker.start()
     worker.join(LONG_WAIT_S)
     server_process.stop()

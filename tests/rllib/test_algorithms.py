@@ -26,6 +26,7 @@ from mock_envs import MockEnv
 from serving_adapters import MultiServing, SimpleOffPolicyServing
 from tests.helpers import NUMBER, creator
 from tests.rllib.test_scales import Meter, small
+from tests.training.plants import Pair
 
 pytestmark = pytest.mark.slow
 
@@ -185,3 +186,29 @@ def test_weights_that_are_written_into_the_module_make_open_episodes_stale():
             ] * 10
     finally:
         runner.stop()
+
+
+def test_dqn_goes_on_without_a_removed_policy_and_leaves_a_frozen_one_alone(build_algo):
+    config = recipe("dqn", multi_agent=True).environment(Pair)
+    config.multi_agent(
+        policies={"trained", "frozen", "removed"},
+        policies_to_train=["trained", "removed"],
+        policy_mapping_fn=lambda agent, *_, **__: {"red": "removed"}.get(agent, "trained"),
+    )
+    config.training(num_steps_sampled_before_learning_starts=0)
+    algo = build_algo(config.reporting(min_sample_timesteps_per_iteration=16))
+    algo.train()
+    bias = algo.get_module("frozen").af.net.mlp[-1].bias.data.fill_(7)
+    algo.remove_module(
+        "removed",
+        new_agent_to_module_mapping_fn=lambda agent, *_, **__: "trained",
+        new_should_module_be_updated=["trained"],
+    )
+    assert algo.train()["learners"]["trained"]["qf_loss"] >= 0
+    assert bias.tolist() == [7, 7]
+
+
+def test_returns_may_be_longer_than_a_fragment_only_where_the_buffer_joins_them():
+    recipe("sac").training(n_step=3).validate()
+    with pytest.raises(ConfigurationError, match="Raise rollout_fragment_length from 2"):
+        recipe("sac", stack="old").training(n_step=3).validate()

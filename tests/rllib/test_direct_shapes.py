@@ -12,7 +12,11 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import external_env as ee
 from external_env.rllib import ExternalRolloutWorker, recipe
+from external_env.rllib.modules import PPORLModule
 from external_env.rllib.runners.direct import DirectPolicy
+from external_env.rllib.runners.handover import Handover
+from external_env.rllib.runners.sampling import sampling_of
+from external_env.testing._rig import sampled_steps
 from mock_envs import CountingEnv
 from serving_adapters import PartOffPolicyServing, SimpleServing
 from tests.differential.paths import build_runner, set_weights
@@ -163,17 +167,54 @@ def test_many_agents_give_the_pipelines_data_on_the_old_stack():
     )
 
 
-@pytest.mark.parametrize("stack", ["new", "old"])
-def test_a_mapping_that_reads_the_episode_gets_the_pipeline(stack):
-    config = recipe("ppo", stack=stack, multi_agent=True).multi_agent(
-        policy_mapping_fn=lambda _, episode, **__: (
-            episode.get_agents and "shared" if stack == "old" else episode.id_ and "shared"
-        )
-    )
+@pytest.mark.parametrize(
+    ("mapping", "is_direct"),
+    [
+        (lambda agent, episode, **_: "shared" if agent < 9 else "other", True),
+        (lambda *_, **__: "shared", True),
+        (lambda agent, episode, **_: "other" if agent == 9 and len(episode) else "shared", False),
+        (lambda *given, **_: given and "shared", False),
+        (lambda _, episode, **__: next("shared" for _ in [0] if episode is not None), False),
+    ],
+)
+def test_a_mapping_that_reads_the_episode_gets_the_pipeline(api_stack, mapping, is_direct):
+    config = recipe("ppo", stack=api_stack, multi_agent=True).multi_agent(policy_mapping_fn=mapping)
     runner = build_runner(config.env_runners(rollout_fragment_length=2), Crowd())
     runner.sample()
     runner.stop()
-    assert not isinstance(policy_of(runner), DirectPolicy)
+    assert isinstance(policy_of(runner), DirectPolicy) == is_direct
+
+
+class Constant(PPORLModule):
+    def _forward_inference(self, batch, **kwargs):
+        return {"actions": torch.full((len(batch["obs"]), 1), 0.5)}
+
+
+def test_a_policy_of_the_users_may_be_added_while_an_episode_is_open(api_stack):
+    config = recipe("ppo", stack=api_stack, multi_agent=True)
+    runner = build_runner(config.env_runners(rollout_fragment_length=5, explore=False), Crowd())
+    steps = sampled_steps(runner.sample())
+    if api_stack == "new":
+        shared = runner.module["shared"]
+        spaces = {
+            "observation_space": shared.observation_space,
+            "action_space": shared.action_space,
+        }
+        runner.module.add_module("own", Constant(**spaces, model_config=shared.model_config))
+        runner.config = runner.config.copy(copy_frozen=False)
+        runner.config.policy_mapping_fn = lambda *_, **__: "own"
+        sampling_of(runner).config = runner.config
+    else:
+        runner.set_policy_mapping_fn(lambda _, episode, **__: episode.episode_id and "shared")
+    later = [step for _ in range(3) for step in sampled_steps(runner.sample())]
+    runner.stop()
+    assert isinstance(policy_of(runner), Handover)
+    rewards = sorted(10 * n + t for n in range(4) for t in range(n, n + 4))
+    episodes = list(dict.fromkeys(step.episode for step in steps + later))
+    for episode in episodes[:2]:
+        assert sorted(s.reward for s in steps + later if s.episode == episode) == rewards
+    chosen = {float(s.action[0]) for s in later if s.episode == episodes[1] and not s.logged}
+    assert (chosen == {0.5}) == (api_stack == "new")
 
 
 def test_each_policy_takes_one_pass_for_all_its_agents(monkeypatch):

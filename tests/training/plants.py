@@ -1,5 +1,8 @@
 """Serving envs that the tests name as ``tests.training.plants:...``."""
 
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
@@ -54,11 +57,15 @@ class Building(ExternalMultiAgentEnv):
 
 
 class AsksRay(Tank):
-    """It needs a Ray, though no runner does."""
+    """It needs a Ray, though no runner does. The thread that first asks for one soon ends."""
 
-    def __init__(self, seed=None):
+    def run(self):
         import ray
 
         assert ray.init.__module__.startswith("external_env"), "Ray's own would leave loopback."
-        ray.init(ignore_reinit_error=True)
-        super().__init__(seed, ray.get(ray.put(60.0)))
+        handler = signal.getsignal(signal.SIGTERM)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(ray.init).result()
+        self.target = ray.get(ray.remote(lambda: 60.0).remote(), timeout=60)
+        assert signal.getsignal(signal.SIGTERM) is handler
+        super().run()

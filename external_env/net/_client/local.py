@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -84,10 +84,12 @@ class LocalBackend(RemoteBackend):
         welcome: wire.Welcome,
         update_interval: float | None,
         seed: int | None,
+        will_be_closed: Callable[[], bool],
     ) -> None:
         super().__init__(pool, spaces, welcome)
         self._max_lag = max(welcome.max_policy_lag, 1)
         self._update_interval = math.inf if update_interval is None else update_interval
+        self._will_be_closed = will_be_closed
         self._seed, self._num_replaceable = seed, 0
         self._policy: NetworkPolicy | None = None
         self._version, self._updated = 0, -math.inf
@@ -156,9 +158,11 @@ class LocalBackend(RemoteBackend):
             self._flush(outbox)
 
     def _ended(self, outbox: Outbox) -> None:
+        # A pool's worker is killed as soon as it has returned its result.
+        has_time = self._will_be_closed() or not multiprocessing.current_process().daemon
         with self._lock:
             self._num_replaceable = min(self._num_replaceable + 1, self._leaving())
-            if outbox.error is None and self._leaving() <= _MOST_LEAVING:
+            if has_time and outbox.error is None and self._leaving() <= _MOST_LEAVING:
                 self.sender.send_later(outbox)
                 return
         self._flush(outbox)

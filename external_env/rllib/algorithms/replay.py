@@ -10,6 +10,7 @@ from ray.rllib.utils import replay_buffers
 from ray.rllib.utils.from_config import from_config
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, ReplayBuffer
 
+from external_env.errors import ConfigurationError
 from external_env.rllib import internals
 from external_env.rllib.algorithms.base import ServedAlgorithm
 from external_env.rllib.algorithms.configs import ScalingConfig
@@ -56,7 +57,9 @@ class ReplayConfig(ScalingConfig):
         if buffer["type"] == _DEFAULT_BUFFER:
             self.replay_buffer_config = self._fitted(dict(buffer))
         # RLlib's validation knows only its own buffers, and takes n_step for a number.
-        self.n_step = int(np.max(n_step))
+        self.n_step = 1 if has_arrays and self.enable_rl_module_and_learner else int(np.max(n_step))
+        if self.rollout_fragment_length != "auto" and not self.in_evaluation:
+            self._require_long_fragments()
         try:
             super().validate()
         finally:
@@ -79,6 +82,13 @@ class ReplayConfig(ScalingConfig):
                 or buffer.keys() - _OLD_STACK_SETTINGS
             )
         return is_plain and not Networks(self, "new" if is_new else "old").may_be_recurrent
+
+    def _require_long_fragments(self) -> None:
+        if self.rollout_fragment_length < self.n_step:
+            raise ConfigurationError(
+                f"n_step is {self.n_step}, but this replay buffer adds up rewards only within a "
+                f"fragment. Raise rollout_fragment_length from {self.rollout_fragment_length}."
+            )
 
     def _fitted(self, buffer: dict[str, Any]) -> dict[str, Any]:
         is_uniform = buffer.get("prioritized_replay_alpha", buffer.get("alpha")) == 0
@@ -139,6 +149,7 @@ class Replaying(ServedAlgorithm):
         for _ in range(samples):
             self._store(rounds.sample())
         if updates and self._stored_steps:
+            buffer.keep_only(self.config.policies)  # One may have been removed.
             for _ in range(updates):
                 buffer.update_priorities(rounds.update(buffer.sample(self.config, self.would_take)))
             rounds.sync_weights()

@@ -19,7 +19,11 @@ class Rounds:
     """Goes through RLlib's groups of runners and learners, which may be in other processes."""
 
     def __init__(self, algo: Any) -> None:
-        self._algo = algo
+        self._algo, named = algo, algo.config.policies_to_train
+        # A user may have given the runners other weights for a policy that is not trained.
+        self._trained = [
+            p for p in algo.config.policies if not named or callable(named) or p in named
+        ]
 
     @property
     def is_done(self) -> bool:
@@ -34,7 +38,7 @@ class Rounds:
         return training_step.update(self._algo, batch=batch)
 
     def sync_weights(self) -> None:
-        training_step.sync_weights(self._algo)
+        training_step.sync_weights(self._algo, self._trained)
 
     def close(self) -> None:
         """Leaves the algorithm's metrics up to date."""
@@ -58,7 +62,7 @@ class LocalRounds(Rounds):
         is_multi_agent, module = algo.config.is_multi_agent, self._runner.module
         self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         for name, acting in module.items() if is_multi_agent else [(DEFAULT_MODULE_ID, module)]:
-            if name in self._learner.module:
+            if name in self._trained and name in self._learner.module:
                 trained = self._learner.module[name].state_dict(keep_vars=True)
                 own = acting.state_dict(keep_vars=True)
                 self._pairs += [(own[key], trained[key]) for key in own if key in trained]

@@ -77,7 +77,7 @@ def take_td_errors(results: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     return {name: np.hstack(parts) for name, parts in errors.items() if parts}
 
 
-def sync_weights(algo: Any) -> None:
+def sync_weights(algo: Any, policies: list[str] | None = None) -> None:
     algo.env_runner_group.sync_weights(
-        from_worker_or_learner_group=algo.learner_group, inference_only=True
+        policies=policies, from_worker_or_learner_group=algo.learner_group, inference_only=True
     )

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ class ArrayBuffer:
     def __init__(self, settings: dict[str, Any], num_policies: int, seed: int | None) -> None:
         self._rng = np.random.default_rng(seed)
         self._rings: dict[str, Ring] = {}
-        self._saved_bytes = int(settings.get("max_saved_bytes", _MAX_SAVED_BYTES)) // num_policies
+        self._saved_bytes = int(settings.get("max_saved_bytes", _MAX_SAVED_BYTES))
         self._new_ring = functools.partial(
             Ring,
             capacity=int(settings["capacity"]),
@@ -40,7 +40,7 @@ class ArrayBuffer:
         columns: dict[str, Any] = {
             f"{number}/{name}": column
             for number, ring in enumerate(self._rings.values())
-            for name, column in ring.latest(self._saved_bytes).items()
+            for name, column in ring.latest(self._saved_bytes // len(self._rings)).items()
         }
         np.savez(file, about=json.dumps(about), **columns)
 
@@ -55,6 +55,9 @@ class ArrayBuffer:
                 if len(steps[SUCCESSOR]):
                     self._ring(policy, steps).add(steps)
         return max(map(len, self._rings.values()), default=0)
+
+    def keep_only(self, policies: Collection[str]) -> None:
+        self._rings = {name: ring for name, ring in self._rings.items() if name in policies}
 
     def _ring(self, policy: str, steps: Table) -> Ring:
         if policy not in self._rings:

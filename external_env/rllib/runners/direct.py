@@ -4,6 +4,8 @@ The training data is the same, to rounding. Each API stack says where that is kn
 """
 
 import abc
+import dis
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import tree
 
 from external_env._core import buffer
 from external_env._core.records import Event, Observations, PolicyOutput, Trajectory
@@ -18,11 +21,12 @@ from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, Actor
 from external_env._inference.networks import Network
 from external_env._inference.preprocessing import Step, require_known_categories
 from external_env._spaces.layout import Batch, Layout, join
-from external_env._spaces.spaces import ONLY_AGENT, Layouts, Spaces
+from external_env._spaces.spaces import Layouts, Spaces
+from external_env.errors import ConfigurationError
 from external_env.rllib.runners.actions import as_sampled
 from external_env.rllib.runners.exploration import Exploration
 from external_env.rllib.runners.formats import is_stock
-from external_env.rllib.runners.sampling import RunnerPolicy
+from external_env.rllib.runners.policy import RunnerPolicy
 
 # The direct policy's own columns in the buffer.
 INPUTS = "inputs"
@@ -31,16 +35,17 @@ SCORED_VERSION = "scored_version"
 """The version of the weights that scored a logged action."""
 
 
-def maps_without_episode(mapping: Any, spaces: Spaces, **keywords: Any) -> bool:
-    """Whether ``policy_mapping_fn`` can do without the steps, which only connectors would keep."""
+def maps_without_episode(mapping: Any, spaces: Spaces) -> bool:
+    """Whether ``policy_mapping_fn`` never reads the episode, whose steps only connectors keep."""
     if not spaces.is_multi_agent or is_stock(getattr(mapping, "func", mapping)):
         return True
-    try:
-        for agent in spaces.layouts:
-            mapping("agent" if agent is ONLY_AGENT else agent, None, **keywords)
-    except Exception:
+    if not inspect.isfunction(mapping):
         return False
-    return True
+    code = mapping.__code__
+    names, more, keywords = inspect.getargs(code)
+    # An instruction may name one variable or two.
+    read = tree.flatten([i.argval for i in dis.get_instructions(code) if "FAST" in i.opname])
+    return {*names[1:2], more, keywords}.isdisjoint([*read, *code.co_cellvars])
 
 
 class TorchNoise:
@@ -127,6 +132,7 @@ class DirectPolicy(RunnerPolicy):
     def __init__(self, exploration: Exploration) -> None:
         self._exploration = exploration
         self._teams: dict[tuple[str, Layouts], Team] = {}
+        self._checked: list[Any] = []
 
     @abc.abstractmethod
     def _admit(self, trajectory: Trajectory) -> tuple[str, Any]:
@@ -138,6 +144,19 @@ class DirectPolicy(RunnerPolicy):
     @abc.abstractmethod
     def _update(self, team: Team) -> None:
         """Gives a team's actor the present weights and settings."""
+
+    @abc.abstractmethod
+    def _parts(self) -> list[Any]:
+        """Returns the mapping and the policies, which a user may replace between two samples."""
+
+    @abc.abstractmethod
+    def _can_serve(self) -> bool: ...
+
+    def can_go_on(self) -> bool:
+        if not self.merges_agents or (parts := self._parts()) == self._checked:
+            return True
+        self._checked = parts
+        return self._can_serve()
 
     def _note_steps(self, team: Team, trajectories: Sequence[Trajectory]) -> None:
         """Hears that actions are about to be chosen or scored."""
@@ -259,3 +278,10 @@ def _score_in_turn(
         memories[trajectory] = _Memory(t, before, after)
         rows.append(columns | dict(zip(team.state_columns, after, strict=True)))
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+def added_too_late(policy_id: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The policy {policy_id!r} has parts of your own, and was added after this episode began. "
+        "Map agents to it only in later episodes, or define on_episode_step from the start."
+    )

@@ -1,6 +1,5 @@
 """What the runners of both API stacks have in common: the way from an env to batches of steps."""
 
-import abc
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +10,6 @@ import numpy as np
 from external_env import _loading
 from external_env._core.batching import BatchRules, BatchSize, Unit
 from external_env._core.buffer import VERSION
-from external_env._core.policy import BasePolicy
 from external_env._core.records import NO_VERSION, EpisodePart, EpisodeState
 from external_env._core.sampler import Sampler
 from external_env._diagnosis.steps import StepMeter
@@ -32,6 +30,8 @@ from external_env.rllib import internals
 from external_env.rllib._compat import runner_seed
 from external_env.rllib.runners.background import BackgroundSampling
 from external_env.rllib.runners.formats import Networks, is_stock
+from external_env.rllib.runners.handover import Handover
+from external_env.rllib.runners.policy import RunnerPolicy
 from external_env.rllib.runners.progress import Progress
 
 # The keys under which untrained episodes and the policy's lag are reported.
@@ -43,29 +43,6 @@ SPACES = "external_env_spaces"
 
 # How long a runner whose program has failed takes for each empty sample.
 _PAUSE_S = 0.1
-
-
-class RunnerPolicy(BasePolicy):
-    """A runner's networks as the core's policy. It also makes RLlib's data of a batch."""
-
-    def prepare(self) -> None:
-        """Takes up the runner's present weights and settings. The policy is idle meanwhile."""
-
-    def lookback(self, config: Any) -> int:
-        """Returns how many earlier steps a stateless policy needs before each fragment."""
-        return int(config.episode_lookback_horizon)
-
-    def set_exploring(self, explore: bool) -> None:
-        """Overrules the config, for a policy that only acts."""
-        raise NotImplementedError
-
-    @abc.abstractmethod
-    def networks(self) -> list[Any]:
-        """Returns the modules or the models that choose the actions."""
-
-    @abc.abstractmethod
-    def to_samples(self, parts: list[EpisodePart]) -> Any:
-        """Returns what the runner's ``sample()`` is made of."""
 
 
 class Sampling:
@@ -180,6 +157,9 @@ class Sampling:
     def note_new_state(self, *, has_new_weights: bool) -> None:
         """Hears that the runner has been given a state. The background sampling must be paused."""
         if self._sampler is not None:
+            if not self.policy.can_go_on():
+                self._policy = Handover(self.policy, self._make_policy(self))
+                self._sampler.hand_over(self._policy)
             self.policy.prepare()
             writes = internals.count_writes(self.policy.networks())
             if has_new_weights or writes != self._weight_writes:

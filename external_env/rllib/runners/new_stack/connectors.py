@@ -40,7 +40,8 @@ from external_env.rllib.runners.formats import Formats
 from external_env.rllib.runners.new_stack.callbacks import call_back, has_callback
 from external_env.rllib.runners.new_stack.default_modules import stock_name
 from external_env.rllib.runners.new_stack.multi_agent_episode import mark_ended
-from external_env.rllib.runners.sampling import RunnerPolicy, Sampling
+from external_env.rllib.runners.policy import RunnerPolicy
+from external_env.rllib.runners.sampling import Sampling
 
 # How many steps of an episode that is not trained on are held before they are let go.
 _UNTRAINED_CHUNK_LENGTH = 256

@@ -15,10 +15,15 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from external_env._core.records import EpisodePart, EpisodeState, Event, Fragment, Trajectory
 from external_env._inference.actor import Actor
 from external_env._spaces.spaces import ONLY_AGENT, Agent, Layouts
-from external_env.errors import ConfigurationError
 from external_env.rllib import internals
 from external_env.rllib.runners.actions import unknown_policy
-from external_env.rllib.runners.direct import DirectPolicy, Team, TorchNoise, maps_without_episode
+from external_env.rllib.runners.direct import (
+    DirectPolicy,
+    Team,
+    TorchNoise,
+    added_too_late,
+    maps_without_episode,
+)
 from external_env.rllib.runners.exploration import Exploration
 from external_env.rllib.runners.new_stack import default_modules, episodes
 from external_env.rllib.runners.new_stack.callbacks import (
@@ -112,6 +117,12 @@ class DirectModules(DirectPolicy):
         if episode.policy_notes is not None and episode.ending is not None:
             episode.policy_notes = None
 
+    def _parts(self) -> list[Any]:
+        return [self._runner.config.policy_mapping_fn, *self._runner.module.values()]
+
+    def _can_serve(self) -> bool:
+        return can_serve(self._runner, self._sampling)
+
     def _admit(self, trajectory: Trajectory) -> tuple[str, str]:
         episode = trajectory.episode
         episode.policy_notes = episode.policy_notes or self._open()
@@ -121,12 +132,8 @@ class DirectModules(DirectPolicy):
         module, formats = self._module(policy_id), self._sampling.formats[layouts]
         found = default_modules.known_preprocessors(self._runner)
         head = default_modules.head_of(module)
-        assert isinstance(found, dict)
-        if head is None:
-            raise ConfigurationError(
-                f"The policy {policy_id!r} was added after sampling began, and has a distribution "
-                "of your own. Name a policy of its class in the config from the start."
-            )
+        if head is None or not (_is_known(module) and isinstance(found, dict)):
+            raise added_too_late(policy_id)
         steps, space = list(formats.observation.steps), formats.observation.space
         if "FlattenObservations" in found:
             steps.append(formats.observation.flatten_step(is_sorted=True))

@@ -22,10 +22,16 @@ from external_env._core.records import (
 )
 from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, Actor, drawn_column
 from external_env._spaces.spaces import Layouts
-from external_env.errors import CannotExport, ConfigurationError
+from external_env.errors import CannotExport
 from external_env.rllib import internals
 from external_env.rllib.runners.actions import ACTION_LOGGED, BEHAVIOR_LOGP
-from external_env.rllib.runners.direct import DirectPolicy, Team, TorchNoise, maps_without_episode
+from external_env.rllib.runners.direct import (
+    DirectPolicy,
+    Team,
+    TorchNoise,
+    added_too_late,
+    maps_without_episode,
+)
 from external_env.rllib.runners.exploration import Exploration
 from external_env.rllib.runners.formats import has_stock_models, is_stock
 from external_env.rllib.runners.old_stack import default_models
@@ -53,7 +59,7 @@ def can_serve(link: WorkerLink) -> bool:
             getattr(getattr(callbacks, name), "__func__", None) is not getattr(RLlibCallback, name)
             for name in _CALLBACKS_ON_STEPS
         )
-        or not maps_without_episode(worker.policy_mapping_fn, link.sampling.spaces, worker=worker)
+        or not maps_without_episode(worker.policy_mapping_fn, link.sampling.spaces)
     ):
         return False
     formats = link.sampling.formats.values()
@@ -130,6 +136,13 @@ class DirectModels(DirectPolicy):
         episodes = [part.episode.policy_notes for part in parts]
         return self._link.batch(parts, episodes, ([steps[f] for f in p.fragments] for p in parts))
 
+    def _parts(self) -> list[Any]:
+        worker = self._link.worker
+        return [worker.policy_mapping_fn, len(worker.policy_map), *worker.policy_map.cache.values()]
+
+    def _can_serve(self) -> bool:
+        return can_serve(self._link)
+
     def _admit(self, trajectory: Trajectory) -> tuple[str, Any]:
         link, episode = self._link, trajectory.episode
         episode.policy_notes = episode.policy_notes or PolicyEpisode(link.worker, link.new_id())
@@ -139,10 +152,7 @@ class DirectModels(DirectPolicy):
     def _new_team(self, policy_id: str, layouts: Layouts) -> Team:
         policy, sampling = self._link.worker.policy_map[policy_id], self._link.sampling
         if not _is_known(policy, sampling.config):
-            raise ConfigurationError(
-                f"The policy {policy_id!r} was added after sampling began, and has parts of your "
-                "own. Name a policy of its kind in the config from the start."
-            )
+            raise added_too_late(policy_id)
         formats, network = sampling.formats[layouts], default_models.network_of(policy)
         actor = Actor(network, default_models.head_of(policy), formats.action, TorchNoise())
         actor.keeps_action_values = True

@@ -39,9 +39,7 @@ from external_env.rllib.runners.actions import (
 )
 from external_env.rllib.runners.old_stack.batches import WorkerLink
 from external_env.rllib.runners.old_stack.episode import PolicyEpisode, Track
-from external_env.rllib.runners.sampling import (
-    RunnerPolicy,
-)
+from external_env.rllib.runners.policy import RunnerPolicy
 
 
 class OldStackPolicy(RunnerPolicy):

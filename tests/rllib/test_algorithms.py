@@ -212,3 +212,17 @@ def test_returns_may_be_longer_than_a_fragment_only_where_the_buffer_joins_them(
     recipe("sac").training(n_step=3).validate()
     with pytest.raises(ConfigurationError, match="Raise rollout_fragment_length from 2"):
         recipe("sac", stack="old").training(n_step=3).validate()
+
+
+@pytest.mark.parametrize("algo_name", ["dqn", "sac"])
+def test_each_update_gives_its_steps_new_priorities(build_algo, algo_name):
+    config = small(algo_name, "new").environment(Meter, env_config=METER)
+    algo = build_algo(config.training(replay_buffer_config={"alpha": 0.6}))
+    heard, buffer = [], algo.local_replay_buffer
+    update = buffer.update_priorities
+    buffer.update_priorities = lambda errors: (heard.append(errors), update(errors))
+    algo.train()
+    algo.train()
+    size = algo.config.total_train_batch_size
+    assert {each["default_policy"].shape for each in heard} == {(size,)}
+    assert np.ptp(buffer.sample(algo.config, lambda *_: True)["default_policy"]["weights"]) > 0.1

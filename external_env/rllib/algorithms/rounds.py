@@ -7,7 +7,6 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
-    LEARNER_RESULTS,
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
 )
 
@@ -103,7 +102,5 @@ class LocalRounds(Rounds):
             self._merge_learners_metrics()
 
     def _merge_learners_metrics(self) -> dict[str, np.ndarray]:
-        results, self._has_updated = [self._learner.metrics.reduce()], False
-        errors = training_step.take_td_errors(results)
-        _compat.merge_metrics(self._algo.metrics, results, LEARNER_RESULTS)
-        return errors
+        self._has_updated = False
+        return training_step.merge_learner_results(self._algo, [self._learner.metrics.reduce()])

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import tree
 from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
@@ -57,24 +56,24 @@ def sample_batches(algo: Any, least_steps: int = 1) -> list[Any]:
 
 
 def update(algo: Any, **data_and_options: Any) -> dict[str, np.ndarray]:
-    """Updates the new API stack's learners. Returns each module's TD errors, if it has any."""
+    """Updates the new API stack's learners. Returns each module's TD errors, for priorities."""
     lifetime = algo.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME))
     results = algo.learner_group.update(
         timesteps={NUM_ENV_STEPS_SAMPLED_LIFETIME: lifetime}, **data_and_options
     )
-    errors = take_td_errors(results)
-    _compat.merge_metrics(algo.metrics, results, LEARNER_RESULTS)
-    return errors
+    return merge_learner_results(algo, results)
 
 
-def take_td_errors(results: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """Removes them from the learners' results, since they have an entry for each step."""
+def merge_learner_results(algo: Any, results: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Takes the TD errors out, since there is one for each step. Priorities get them back."""
     errors: dict[str, list[np.ndarray]] = {}
+    has_priorities = algo.config.get("replay_buffer_config", {}).get("alpha")
     for by_module in results:
         for name, metrics in by_module.items():
-            if (own := metrics.pop(TD_ERROR_KEY, None)) is not None:
-                errors.setdefault(name, []).extend(tree.flatten(convert_to_numpy(own.peek())))
-    return {name: np.hstack(parts) for name, parts in errors.items() if parts}
+            if (own := metrics.pop(TD_ERROR_KEY, None)) is not None and has_priorities:
+                errors.setdefault(name, []).append(np.ravel(convert_to_numpy(own.peek())))
+    _compat.merge_metrics(algo.metrics, results, LEARNER_RESULTS)
+    return {name: np.concatenate(parts) for name, parts in errors.items()}
 
 
 def sync_weights(algo: Any, policies: list[str] | None = None) -> None:

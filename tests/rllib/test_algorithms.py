@@ -26,7 +26,7 @@ from mock_envs import MockEnv
 from serving_adapters import MultiServing, SimpleOffPolicyServing
 from tests.helpers import NUMBER, creator
 from tests.rllib.test_scales import Meter, small
-from tests.training.plants import Pair
+from tests.training.plants import Pair, Tank
 
 pytestmark = pytest.mark.slow
 
@@ -216,7 +216,8 @@ def test_returns_may_be_longer_than_a_fragment_only_where_the_buffer_joins_them(
 
 @pytest.mark.parametrize("algo_name", ["dqn", "sac"])
 def test_each_update_gives_its_steps_new_priorities(build_algo, algo_name):
-    config = small(algo_name, "new").environment(Meter, env_config=METER)
+    env = {"env": Meter, "env_config": METER} if algo_name == "sac" else {"env": Tank}
+    config = small(algo_name, "new").environment(**env)
     algo = build_algo(config.training(replay_buffer_config={"alpha": 0.6}))
     heard, buffer = [], algo.local_replay_buffer
     update = buffer.update_priorities

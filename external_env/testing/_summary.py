@@ -20,6 +20,7 @@ _CONSEQUENCES = {
     "observations-fresh": ("actions-on-time", "rewards-on-time", "rewards-per-step"),
     "episodes-closed": ("rewards-present", "last-observation", "time-limit-truncates"),
     "last-observation": ("actions-matter", "logp-matches"),
+    "time-limit-truncates": ("rewards-vary",),
     "actions-matter": ("rewards-vary", "observations-vary"),
 }
 

@@ -115,6 +115,10 @@ def _probability(steps: Steps, logps: np.ndarray, rows: np.ndarray) -> Iterator[
         used = np.flatnonzero(rows)[weights[:, worst].argmax()]
         yield _contradicted(steps, used, actual, is_certain=bool(rows.all()))
         return
+    if _is_decimal(chosen[rows], logps[rows]):
+        actual = "the actions' frequencies fit a logarithm to base 10, and not the natural one"
+        yield _contradicted(steps, rows.argmax(), actual)
+        return
     # Where one action has most of the probability, the others have the rest, and are logged too.
     owed = np.where(claimed > 0.51, (1 - claimed) / claimed, -1.0)
     # Beside get_action, the others may have been the policy's. But then one action is logged alone.
@@ -138,6 +142,17 @@ def _probability(steps: Steps, logps: np.ndarray, rows: np.ndarray) -> Iterator[
         yield _contradicted(steps, rows.argmax(), actual)
     else:
         yield passed("logp-matches")
+
+
+def _is_decimal(chosen: np.ndarray, logps: np.ndarray) -> bool:
+    """If every action can always be chosen, the mean of 1/p over its uses is 1 for each step."""
+
+    def scores(base: float) -> np.ndarray:
+        weights = chosen / np.maximum(base**logps, 1e-30)[:, None]
+        errors = weights.std(axis=0) / np.sqrt(len(weights))
+        return np.asarray((weights.mean(axis=0) - 1) / np.maximum(errors, 1e-12))
+
+    return bool((scores(np.e) < -4.5).all() and (np.abs(scores(10.0)) < 3.5).all())
 
 
 def _density(steps: Steps, logps: np.ndarray, rows: np.ndarray) -> Iterator[Result]:

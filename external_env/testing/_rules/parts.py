@@ -171,9 +171,17 @@ def _with_dead_range(part: _ActionPart) -> Result | None:
     top, at_top = _longest_idle(cuts, lambda cut: part.within(low, high - cut))
     if (idle := at_top or at_bottom) is None:
         return None
-    is_switch = part.is_continuous and bottom == top == cuts[-1]
+    if part.is_continuous and bottom == top == cuts[-1]:
+        leaves = part.replays.spaces.layouts[part.agent].action.leaves
+        return report(
+            sum(leaf.size for leaf in leaves) == 1,  # Among other numbers, it may be a button.
+            f"it matters only whether {part.label} is above or below {(low + high) / 2:.3g}",
+            "The action is rounded. Execute it as a float, or declare a Discrete space if the "
+            "system has only two settings.",
+            idle,
+        )
     return report(
-        bottom + top >= most_dead and not is_switch,
+        bottom + top >= most_dead,
         f"nothing changes when {part.label} is clipped to between {low + bottom:.3g} and "
         f"{high - top:.3g}",
         "The simulator clips this action, takes it in another unit, or counts it from another "

@@ -14,7 +14,10 @@ from external_env.testing._steps import Steps, linear_residuals
 
 _REPEATED_STEPS = 1500
 _SEED_ONCE = "The generator is seeded again for each episode. Seed it once."
-_PASS_ON = "The seed is not passed on. Seed the simulator's generator with it, once."
+_PASS_ON = (
+    "The seed is not passed on, or a fixed one replaces it at each reset. Seed the simulator's "
+    "generator with it, once."
+)
 
 
 def check_repeats(replays: Replays) -> Result | None:

@@ -5,13 +5,14 @@ Run ``make kit-power``. Any arguments are the seeds.
 
 import sys
 
-from external_env.testing import Status
+from external_env.testing import Status, check_serving_env
 from external_env.testing._check_run import CheckRun
 from external_env.testing._checks import check_data, sampling_limit
 from external_env.testing._control import RandomChooser
 from external_env.testing._report import REPLAY_RULES, SERVING_RULES
 from external_env.testing._rules import protocol
 from external_env.testing._summary import summarise
+from tests.testing import blind
 from tests.testing.corpus import MISTAKES, correct_loops, wrong_loops
 from tests.testing.systems import SYSTEMS, WRONG
 
@@ -48,7 +49,19 @@ def of_system(name, mistake, seed):
     return findings(SYSTEMS[name].factory(mistake), seed, **SYSTEMS[name].options)
 
 
+def measure_blind_set():
+    def fails(make):
+        return not check_serving_env(make, stacks=("new",)).ok
+
+    visible = {name: make for name, (make, _, is_visible) in blind.WRONG.items() if is_visible}
+    missed = [name for name, make in visible.items() if not fails(make)]
+    alarms = [name for name, make in blind.CORRECT.items() if fails(make)]
+    print(f"blind set: {len(visible) - len(missed)} of {len(visible)} visible mistakes found")
+    print(f"  missed: {missed}\n  correct loops that fail: {alarms}", flush=True)
+
+
 def main(seeds):
+    measure_blind_set()
     is_good = True
     for seed in seeds:
         wrong = {name: is_found(make, name[1], seed) for name, make in wrong_loops().items()}

@@ -180,7 +180,8 @@ def _contradicted(steps: Steps, row: Any, actual: str, is_certain: bool = False)
         actual,
         "action_logp is a constant, belongs to another action, or leaves out one of the ways in "
         "which the action can be chosen: an epsilon-greedy rule can also draw its best action at "
-        "random. Add up all the ways, or pass None if they are not known.",
+        "random. Add up all the ways, or pass None if they are not known. If action_logp is "
+        "right, log_action may be getting the observation from after its action.",
         steps.calls(row)[:1],
         _AT,
     )

@@ -78,10 +78,12 @@ docs: $(READY)
 wheels: $(READY)
 	.ci/wheels $(BIN)
 
-# These are the tests that run RLlib in their own process.
+# These are the tests that run RLlib in their own process. Given a module's name and not its folder,
+# coverage would import Ray twice, which crashes it.
 build/gate-power/tests.coverage: $(READY)
 	mkdir -p $(@D)
-	COVERAGE_FILE=$@ $(BIN)/pytest $(PARALLEL) --no-extended --cov ray.rllib --cov-config /dev/null \
+	COVERAGE_FILE=$@ $(BIN)/pytest $(PARALLEL) --no-extended --cov-config /dev/null \
+		--cov "$$($(BIN)/python -c 'import ray; print(ray.__path__[0])')/rllib" \
 		--cov-report= --timeout 600 tests/rllib tests/policy tests/training tests/offline/test_import.py
 
 gate-power: build/gate-power/tests.coverage

@@ -16,6 +16,7 @@ def step_quickly(optimizer: Any) -> None:
         and type(optimizer) is torch.optim.Adam
         and (group["fused"], group["foreach"]) == (None, None)
         and group["params"][0].is_cpu
+        and type(group["eps"]) is float  # Early releases of RLlib restore settings as tensors.
     ]
     for group in groups:
         group["fused"] = True

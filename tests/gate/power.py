@@ -110,10 +110,10 @@ def run(check):
     signal.alarm(LIMIT_S)
     try:
         return function(*check.arguments) or CheckResult(CheckStatus.PASSED)
-    except Exception as error:
-        return CheckResult(
-            CheckStatus.FAILED if isinstance(error, Verdict) else CheckStatus.ERROR, str(error)
-        )
+    except Verdict as error:
+        return CheckResult(CheckStatus.FAILED, str(error))
+    except Exception as error:  # A mutant may have broken even the error's text.
+        return CheckResult(CheckStatus.ERROR, type(error).__name__)
     finally:
         signal.alarm(0)
 

@@ -85,7 +85,8 @@ def fixed_config(stack: str, algo: str, variant: str) -> Any:
 def _on_fixed_steps(config: Any, algo: str, variant: str) -> Any:
     if variant == "agents":
         config.multi_agent(policies=set(FixedAgents.AGENTS), policy_mapping_fn=own_policy)
-        return config.environment(FixedAgents)
+        # A smaller batch is filled up with its own rows, and RLlib shuffles in the order of a set.
+        return config.environment(FixedAgents).training(shuffle_batch_per_epoch=False)
     is_continuous = algo in ("sac", "cql") or (variant == "recurrent" and algo != "dqn")
     kind = variant if variant in KINDS else "continuous" if is_continuous else "discrete"
     return config.environment(FixedSteps, env_config={"kind": kind})

@@ -104,6 +104,7 @@ def _updates(stack: str) -> Iterator[Check]:
 
     for algo, own in variants.items():
         yield from (update(f"{algo}-{each}", "updates.update", algo, each) for each in own)
+    yield update("ppo-actions", "updates.executed_actions")
     yield update("sac-actions", "updates.squashed_actions")
     yield Check(f"update/{stack}/priorities", "replay.priorities", (stack,), 30.0, False, True)
     for name in ("full", "agents", "n-step-range")[: 2 + is_new]:

@@ -21,7 +21,7 @@ _STAGES = {
     "exploration": r"known/\w+/exploration",
     "the replay buffer": r"update/\w+/(replay|priorities)",
     "the train batch's columns": r"\S+:(rewards|new_obs|terminateds) ",
-    "the network or its action distribution": r"\S+(:action_logp|distributions|sac-actions)",
+    "the network or its action distribution": r"\S+(:action_logp|distributions|-actions)",
     "advantages and value targets": r"\S+(:advantages|:value_targets|/gae|/vtrace) ",
     "the train batch": r"fingerprint/\w+/\w+-batch",
     "the loss": r"\S+:term \S+ \[0\]|known/\w+/\w+-loss",

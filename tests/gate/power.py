@@ -53,7 +53,9 @@ def mutate(node):
     elif isinstance(node, ast.Attribute) and node.attr in NAMES:
         node.attr = NAMES[node.attr]
     elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        node.value = ast.copy_location(ast.Constant(None), node.value)
+        # The call stays in the source, so that the function keeps its closure.
+        skipped = ast.BoolOp(ast.And(), [ast.Constant(None), node.value])
+        node.value = ast.fix_missing_locations(ast.copy_location(skipped, node.value))
     else:
         return False
     return True

@@ -79,6 +79,18 @@ class FixedSteps(ExternalEnv):
                 self.end_episode(episode, observe(i, length), truncated=truncated)
 
 
+class FixedRequests(FixedSteps):
+    """Asks for an action on each observation of the first episode, and keeps the actions."""
+
+    def run(self) -> None:
+        self.executed: list[Any] = []
+        while True:
+            episode, (length, _) = self.start_episode(), EPISODES[0]
+            for t in range(length):
+                self.executed.append(self.get_action(episode, self._kind.observe(0, t)))
+            self.end_episode(episode, self._kind.observe(0, length))
+
+
 class FixedAgents(ExternalMultiAgentEnv):
     """The same for a host. A guest joins late, skips turns, and leaves the last episode early."""
 

@@ -5,8 +5,10 @@ import json
 import pickletools
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from external_env.errors import ConfigurationError
 
@@ -27,6 +29,9 @@ STATE, CONSTRUCTOR, ABOUT = (
 MODULES = "learner_group/learner/rl_module"
 CONNECTORS = ("env_to_module_connector", "module_to_env_connector")
 
+_MOST_READS = 20
+_Read = TypeVar("_Read")
+
 
 def earlier_checkpoints(run: Path) -> list[Path]:
     """Returns the kept checkpoints before the latest, oldest first."""
@@ -43,6 +48,28 @@ def checkpoints_of(run: Path) -> list[Path]:
     return list(
         filter(Path.is_dir, [run / LATEST, run / SET_ASIDE, *reversed(earlier_checkpoints(run))])
     )
+
+
+def read_latest(path: Path, read: Callable[[Path], _Read]) -> _Read:
+    """Reads a checkpoint, or a run's latest, and does so again if a save replaces it meanwhile."""
+
+    def latest() -> tuple[Path, tuple[int, int] | None]:
+        folder = next(iter(checkpoints_of(path)), path)
+        with suppress(OSError):
+            return folder, ((status := folder.stat()).st_ino, status.st_ctime_ns)
+        return folder, None
+
+    for _ in range(_MOST_READS):
+        before = latest()
+        try:
+            result = read(before[0])
+        except (ConfigurationError, OSError):
+            if latest() == before:
+                raise
+        else:
+            if latest() == before:
+                return result
+    raise ConfigurationError(f"{path} is saved too often to be read. Raise --checkpoint-every.")
 
 
 def run_of(checkpoint: Path) -> Path:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from external_env import ConfigurationError, Policy
+from external_env.rllib.checkpoints import checkpoint
 from external_env.training import train
 from external_env.training.folder import RunFolder
 from tests.training.test_experiments import TANK, tags_in
@@ -106,3 +107,21 @@ def test_any_agent_id_and_many_numbers_in_an_info_are_trained_and_shown(api_stac
         "boiler",
     }
     assert sum("sensor" in tag for tag in tags_in(tmp_path / "tensorboard")) == 121
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_checkpoint_that_a_save_replaces_meanwhile_is_read_again(stored, monkeypatch, is_whole):
+    saves, require_whole = [stored.earlier()[0]], checkpoint.require_whole
+
+    def check_while_saving(folder):
+        if not saves:
+            return require_whole(folder)
+        folder.rename(stored.path / "aside")
+        try:
+            return is_whole or require_whole(folder)
+        finally:
+            saves.pop().rename(folder)
+
+    wanted = checkpoint.Checkpoint.read(saves[0]).files
+    monkeypatch.setattr(checkpoint, "require_whole", check_while_saving)
+    assert checkpoint.Checkpoint.read(stored.path).files == wanted

@@ -26,8 +26,8 @@ from external_env._storage.checkpoints import (
     MODULES,
     RUN_FILE,
     STATE,
-    checkpoints_of,
     not_whole,
+    read_latest,
     require_whole,
 )
 from external_env.env import ExternalEnv, has_many_agents, state_of
@@ -56,7 +56,10 @@ class Checkpoint:
     def read(cls, path: str | Path) -> "Checkpoint":
         """Takes an RLlib checkpoint, or the folder of a run of ours. It must be whole."""
         path = Path(path).absolute()
-        folder = next(iter(checkpoints_of(path)), path)
+        return read_latest(path, functools.partial(cls._read, path))
+
+    @classmethod
+    def _read(cls, path: Path, folder: Path) -> "Checkpoint":
         if not any((folder / name).exists() for name in (STATE, ABOUT, RUN_FILE)):
             raise ConfigurationError(f"There is no checkpoint of an RLlib algorithm in {path}.")
         require_whole(folder)

@@ -283,7 +283,7 @@ class PolicyClient:
 
         It returns sooner at ``timeout_s``. With local inference it waits only if eight earlier
         episodes are still on their way, and the server is not away. What it has not waited for is
-        delivered in the background.
+        delivered in the background. In a daemon process it waits unless it is in a ``with`` block.
         """
         self._external_env.calls.end_episode(episode_id, observation, truncated)
 

@@ -7,7 +7,7 @@ import abc
 import dis
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ import tree
 
 from external_env._core import buffer
 from external_env._core.records import Event, Observations, PolicyOutput, Trajectory
-from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, Actor
+from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, Actor, drawn_column
 from external_env._inference.networks import Network
 from external_env._inference.preprocessing import Step, require_known_categories
 from external_env._spaces.layout import Batch, Layout, join
@@ -93,6 +93,13 @@ class Team:
             tensors = [*module.parameters(), *module.buffers()]
             self._source = module, tensors, [each.data_ptr() for each in tensors]
             self.actor.network = convert()
+
+    def drawn(self, columns: Mapping[Hashable, np.ndarray]) -> Batch:
+        """Returns gathered actions on the policy's scale, in the types that RLlib stores."""
+        return [
+            columns[drawn_column(i)].astype(np.float32 if leaf.dtype.kind == "f" else np.int32)
+            for i, leaf in enumerate(self.actor.scale.policy_leaves)
+        ]
 
     def inputs(self, values: Batch, trajectories: Sequence[Trajectory]) -> np.ndarray:
         """Returns what the network takes."""

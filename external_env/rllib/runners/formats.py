@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.models.utils import get_filter_config
 
 from external_env._inference.action_scale import ActionForm, ActionScale
@@ -44,6 +45,11 @@ def is_stock(thing: object) -> bool:
     """Whether a class or a function is RLlib's own or ours, and so behaves in a known way."""
     module = getattr(thing, "__module__", None) or ""
     return module.startswith(("ray.rllib.", "external_env.rllib.")) and ".examples." not in module
+
+
+def overrides(callbacks: object, name: str) -> bool:
+    """Whether a user's callbacks define this method, and do not just inherit RLlib's empty one."""
+    return getattr(getattr(callbacks, name), "__func__", None) is not getattr(RLlibCallback, name)
 
 
 def has_stock_models(policy_config: dict[str, Any]) -> bool:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
 
 from external_env.rllib import internals
+from external_env.rllib.runners.formats import overrides
 
 CALLBACKS_ON_STEPS = ("on_episode_created", "on_episode_start", "on_episode_step")
 """These are shown an episode that is under way, and may change what the policy sees."""
@@ -13,8 +13,7 @@ CALLBACKS_ON_STEPS = ("on_episode_created", "on_episode_start", "on_episode_step
 
 def has_callback(runner: Any, name: str) -> bool:
     return bool(getattr(runner.config, f"callbacks_{name}")) or any(
-        getattr(getattr(callback, name), "__func__", None) is not getattr(RLlibCallback, name)
-        for callback in internals.callbacks(runner)
+        overrides(callback, name) for callback in internals.callbacks(runner)
     )
 
 

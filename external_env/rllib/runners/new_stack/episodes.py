@@ -13,7 +13,7 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 
 from external_env._core import buffer
 from external_env._core.records import NO_VERSION, Ending, Fragment
-from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, drawn_column
+from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP
 from external_env._spaces.spaces import ONLY_AGENT
 from external_env.rllib.runners.actions import ACTION_LOGGED, BEHAVIOR_LOGP
 from external_env.rllib.runners.direct import SCORED_VERSION, Team
@@ -34,10 +34,7 @@ class EpisodeMaker:
         team, columns = self._team, fragments[0].columns
         scale, rows = team.actor.scale, _listed_rows if as_lists else _rows
         observations, rewards = columns[team.input_column], columns[buffer.REWARD]
-        drawn = [
-            columns[drawn_column(i)].astype(np.float32 if leaf.dtype.kind == "f" else np.int32)
-            for i, leaf in enumerate(scale.policy_leaves)
-        ]
+        drawn = team.drawn(columns)
         actions, outputs, episodes = scale.layout.nest(drawn), _model_outputs(columns), []
         if team.state_columns:
             states = [columns[name] for name in team.state_columns]

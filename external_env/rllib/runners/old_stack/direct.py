@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import tree
 from gymnasium import spaces
-from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from external_env._core import buffer
@@ -20,7 +19,7 @@ from external_env._core.records import (
     Fragment,
     Trajectory,
 )
-from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, Actor, drawn_column
+from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, Actor
 from external_env._spaces.spaces import Layouts
 from external_env.errors import CannotExport
 from external_env.rllib import internals
@@ -33,7 +32,7 @@ from external_env.rllib.runners.direct import (
     maps_without_episode,
 )
 from external_env.rllib.runners.exploration import Exploration
-from external_env.rllib.runners.formats import has_stock_models, is_stock
+from external_env.rllib.runners.formats import has_stock_models, is_stock, overrides
 from external_env.rllib.runners.old_stack import default_models
 from external_env.rllib.runners.old_stack.batches import WorkerLink
 from external_env.rllib.runners.old_stack.episode import PolicyEpisode
@@ -55,10 +54,7 @@ def can_serve(link: WorkerLink) -> bool:
         link.sampling.only_acts
         or len(worker.policy_map) > config.policy_map_capacity
         or not all(_is_known(each, config) for each in worker.policy_map.values())
-        or any(
-            getattr(getattr(callbacks, name), "__func__", None) is not getattr(RLlibCallback, name)
-            for name in _CALLBACKS_ON_STEPS
-        )
+        or any(overrides(callbacks, name) for name in _CALLBACKS_ON_STEPS)
         or not maps_without_episode(worker.policy_mapping_fn, link.sampling.spaces)
     ):
         return False
@@ -217,10 +213,7 @@ class DirectModels(DirectPolicy):
 def _columns(team: Team, gathered: Any) -> dict[str, np.ndarray]:
     """Returns the columns that have an entry for each gathered row, under RLlib's names."""
     scale, observations = team.actor.scale, gathered[team.input_column]
-    drawn = [
-        gathered[drawn_column(i)].astype(np.float32 if leaf.dtype.kind == "f" else np.int32)
-        for i, leaf in enumerate(scale.policy_leaves)
-    ]
+    drawn = team.drawn(gathered)
     actions = drawn[0]
     if scale.layout.is_nested:  # This stack joins the parts of an action into one vector.
         parts = [each.reshape(len(each), -1) for each in tree.flatten(scale.layout.nest(drawn))]

@@ -79,7 +79,9 @@ def test_a_run_trains_copies_and_remembers_its_command(command, private_ray, pro
     assert "Resuming PPO on 3 copies of" in result.stderr
     assert (tmp_path / "run/programs/copy-2.log").is_file()
     against = "--against-command", walker("idles"), "--require-better"
-    result = command("evaluate", "run", *against, "--episodes", 12, "--json")
+    # The idle walker's return varies so much that a dozen scenarios barely show the best policy to
+    # be better. With these, the difference is about ten standard errors.
+    result = command("evaluate", "run", *against, "--episodes", 100, "--json")
     report = json.loads(result.stdout)
     assert (result.returncode, report["verdict"]) == (0, "better")
     assert (report["logged_share"], report["against"]["logged_share"]) == (0, 1)

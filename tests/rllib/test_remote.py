@@ -3,12 +3,14 @@
 import time
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from ray import tune
 from ray.tune import register_env
 
 from external_env import ExternalEnv
-from external_env.rllib import recipe
+from external_env.rllib import ExternalEnvRunner, recipe
+from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from external_env.testing._rig import sampled_steps
 from mock_envs import MockEnv, SlowEnv
 from serving_adapters import SimpleServing
@@ -105,6 +107,55 @@ def test_only_runners_that_sample_start_a_loop_and_they_get_new_weights(
     assert logps() != pytest.approx(before)
     assert (result["num_episodes"], result["episode_return_mean"]) == (3, 5)
     assert {path.name for path in tmp_path.iterdir()} == {"train-1", "evaluate-1"}
+
+
+@pytest.mark.extended("dqn", "appo")
+@pytest.mark.parametrize(
+    ("algo_name", "target"), [("ppo", "same"), ("ppo", "new"), ("dqn", "new"), ("appo", "new")]
+)
+def test_a_restore_reaches_a_runner_that_is_busy_or_has_later_weights(
+    build_algo, algo_name, target, tmp_path
+):
+    class Slow(ExternalEnvRunner):
+        def set_state(self, state):
+            time.sleep(0.3 * self.worker_index)  # RLlib drops a sync while another is under way.
+            super().set_state(state)
+
+    def held():
+        (state,) = algo.env_runner_group.foreach_env_runner(
+            lambda runner: runner.get_state(components=["rl_module"]), local_env_runner=False
+        )
+        return state
+
+    def train_until_it_changes(weights):
+        for _ in range(300):
+            algo.train()
+            if any(np.any(own != weights[name]) for name, own in held()["rl_module"].items()):
+                return
+        pytest.fail("The runner got no new weights.")
+
+    register_env("mock", lambda _: SimpleServing(MockEnv(25)))
+    config = recipe(algo_name).environment("mock")
+    config.env_runners(num_env_runners=1, env_runner_cls=Slow)
+    if algo_name == "dqn":
+        config.training(num_steps_sampled_before_learning_starts=0)
+        config.reporting(min_sample_timesteps_per_iteration=1)
+    algo = build_algo(config)
+    train_until_it_changes(held()["rl_module"])
+    algo.save(tmp_path)
+    steps = algo.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"))
+    saved = Checkpoint.read(tmp_path).weights()["default_policy"]
+    if target == "same":
+        train_until_it_changes(saved)
+    else:
+        algo.stop()
+        algo = build_algo(config)
+
+    algo.restore(str(tmp_path))
+    state = held()
+    np.testing.assert_equal(state["rl_module"], {name: saved[name] for name in state["rl_module"]})
+    assert state["num_env_steps_sampled_lifetime"] == steps  # Exploration runs on it.
+    train_until_it_changes(saved)
 
 
 @pytest.mark.extended("old")

@@ -44,7 +44,7 @@ def remote(stack: str, algo_name: str) -> CheckResult:
             run.algo.save(folder)
         if (stack, algo_name) == ("new", "ppo"):  # One is enough, since a runner is slow to start.
             with training(config) as resumed:
-                # RLlib does not wait for a sync, and may drop one while the last is under way.
+                # RLlib's own class drops a sync while the last is under way.
                 resumed.algo.env_runner_group.foreach_env_runner(weights_of)
                 resumed.algo.restore(folder)
                 values |= _held_remotely(resumed, " after a restore", has_filter)

@@ -29,6 +29,11 @@ def number(value: float, precision: float = 0.0) -> str:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns for example "1 step" or "2,000 steps"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def describe(error: BaseException) -> str:
     """Returns a cause in words, because logs and other processes do not see ``__cause__``."""
     return f"{type(error).__name__}: {error}"

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from external_env._messages import counted
 from external_env._spaces import json_format
 from external_env.cli._options import option
 from external_env.errors import ConfigurationError
@@ -72,13 +73,13 @@ def import_logs(
     )  # fmt: skip
     names = ", ".join(map(str, imported.files[:10])) + ", ..." * (len(imported.files) > 10)
     print(
-        f"Read {_count(imported.rows, 'row')} from {_count(len(imported.files), 'file')}: {names}"
+        f"Read {counted(imported.rows, 'row')} from {counted(len(imported.files), 'file')}: {names}"
     )
     for file, reason in imported.files_left_out.items():
         print(f"Left out {file}: {reason}.")
     for reason, rows in imported.rows_left_out.items():
-        print(f"Left out {_count(rows, 'row')}: {reason}.")
-    steps, episodes = _count(imported.steps, "step"), _count(imported.episodes, "episode")
+        print(f"Left out {counted(rows, 'row')}: {reason}.")
+    steps, episodes = counted(imported.steps, "step"), counted(imported.episodes, "episode")
     print(f"Wrote {steps} in {episodes} to {out}.")
     print(f"Observation space: {imported.observation_space}")
     print(f"Action space: {imported.action_space}")
@@ -88,7 +89,3 @@ def import_logs(
         print("The spaces are inferred from the log. Pass --spaces if your env has others.")
     for note in imported.notes:
         print(note)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

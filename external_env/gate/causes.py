@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from external_env._messages import counted
 from external_env.gate.catalogue import PYTEST, RECIPE, STOCK, is_recipes_answer, kind_of
 from external_env.gate.findings import Finding, Severity
 from external_env.gate.report import GateReport
@@ -68,7 +69,7 @@ def likely_causes(report: GateReport) -> Iterator[tuple[str, Finding]]:
         )
     for (stage, _), own in sorted(stages.items())[:_MOST_LINES]:
         lead = "Our recipe is wrong" if own[0].severity is Severity.FAULT else "Likely cause"
-        count = f"{len(own)} check{'s' * (len(own) > 1)}"
+        count = counted(len(own), "check")
         yield (
             f"{lead}: {list(_STAGES)[stage]}{_scope([each.check for each in own])} ({count}).",
             own[0],

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from external_env._messages import counted
 from external_env.gate.catalogue import CHECKS, is_recipes_answer, kind_of, order
 from external_env.gate.causes import by_check, earliest, likely_causes, stock_and_recipes
 from external_env.gate.findings import Finding, Severity
@@ -165,9 +166,7 @@ def _verdict(report: GateReport) -> str:
         len(by_check(each for each in report.findings if each.counts_as(severity)))
         for severity in (Severity.REGRESSION, Severity.UNJUDGED, Severity.FAULT)
     )
-    parts = [
-        f"{regressions} regression{'s' * (regressions > 1)}" if regressions else "no regression"
-    ]
+    parts = [counted(regressions, "regression") if regressions else "no regression"]
     if unjudged:
         parts.append(f"{'and' if regressions else 'but'} {unjudged} could not run")
     if faults:

@@ -8,7 +8,7 @@ from typing import Any
 
 from external_env._diagnosis.findings import RunFinding
 from external_env._evaluation.results import Comparison, Evaluation
-from external_env._messages import number
+from external_env._messages import counted, number
 from external_env.training.folder import RunFolder
 from external_env.training.record import Agreement, Run
 
@@ -76,7 +76,7 @@ class RunResult:
         if (best := folder.best_return()) is not None:
             yield f"The best evaluation, {number(best)}, is kept in {folder.best}"
         if self.untrained_steps:
-            yield f"{self.untrained_steps:,} steps were received but not trained on."
+            yield f"The run received {counted(self.untrained_steps, 'step')} that it did not train on."
         if self.is_saved:
             names = "checkpoint", folder.metrics.name, folder.curve.name, folder.experiment.name
             yield f"Saved in {folder.path}: {', '.join(names)}, tensorboard"

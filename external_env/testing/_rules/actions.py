@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from external_env._messages import counted
 from external_env.testing._call_log import Entry
 from external_env.testing._report import Result, failed, note, passed, suspect
 from external_env.testing._rules import endings
@@ -257,7 +258,7 @@ def timing(delay: int, declared: int, what: str, calls: list[Entry]) -> Result:
     return (suspect if is_slip else note)(
         "actions-on-time",
         f"an action's effect after {declared} steps" if declared else "an effect in the same step",
-        f"{what} showed only after {delay} more step{'s' * (delay > 1)}",
+        f"{what} showed only after {counted(delay, 'more step')}",
         "The action is executed late, or the observation is old. " * is_slip + dead_time,
         calls,
         "get_action",

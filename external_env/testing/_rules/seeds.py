@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import tree
 
+from external_env._messages import counted
 from external_env.testing._check_run import CheckRun
 from external_env.testing._control import RandomChooser, RunControl
 from external_env.testing._replay import Replays, by_key, depends_on_timing
@@ -80,7 +81,7 @@ def check_variety(replays: Replays) -> Iterator[Result]:
         if is_repetitive and (
             not starts & other_starts or _looks_drawn(whole[0][0]) or are_events_seeded
         ):
-            actual = f"{len(ours)} episodes repeat {kinds} scenario{'s' * (kinds > 1)}"
+            actual = f"{len(ours)} episodes repeat {counted(kinds, 'scenario')}"
             yield suspect("seeds-differ", "new scenarios", actual, _SEED_ONCE, calls)
             return
     yield passed("seeds-differ")

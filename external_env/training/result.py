@@ -76,7 +76,7 @@ class RunResult:
         if (best := folder.best_return()) is not None:
             yield f"The best evaluation, {number(best)}, is kept in {folder.best}"
         if self.untrained_steps:
-            yield f"The run received {counted(self.untrained_steps, 'step')} that it did not train on."
+            yield f"Received but not trained on: {counted(self.untrained_steps, 'step')}."
         if self.is_saved:
             names = "checkpoint", folder.metrics.name, folder.curve.name, folder.experiment.name
             yield f"Saved in {folder.path}: {', '.join(names)}, tensorboard"

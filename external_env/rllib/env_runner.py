@@ -29,7 +29,7 @@ from external_env.rllib.algorithms.last_good import is_finite
 from external_env.rllib.algorithms.stock import warn_of_faults
 from external_env.rllib.runners.exploration import Exploration
 from external_env.rllib.runners.formats import Networks
-from external_env.rllib.runners.group import introduce
+from external_env.rllib.runners.group import introduce, reporting_failure
 from external_env.rllib.runners.new_stack import direct
 from external_env.rllib.runners.new_stack.callbacks import call_back
 from external_env.rllib.runners.new_stack.connectors import ConnectorPolicy
@@ -61,6 +61,7 @@ _EPISODE_MEANS = (
 class Serving(EnvRunner):
     """What our two runners for this stack override in RLlib's."""
 
+    @reporting_failure
     def __init__(self, *, config: Any, episode_horizon: int | None = None, **kwargs: Any) -> None:
         if not config.enable_env_runner_and_connector_v2:
             raise ConfigurationError(

@@ -18,7 +18,7 @@ from external_env.rllib import _compat, internals
 from external_env.rllib.algorithms.last_good import is_finite
 from external_env.rllib.algorithms.stock import warn_of_faults
 from external_env.rllib.runners.formats import Networks
-from external_env.rllib.runners.group import introduce
+from external_env.rllib.runners.group import introduce, reporting_failure
 from external_env.rllib.runners.old_stack import direct
 from external_env.rllib.runners.old_stack.acting import ActingPolicies
 from external_env.rllib.runners.old_stack.batches import WorkerLink
@@ -39,6 +39,7 @@ class ExternalRolloutWorker(RolloutWorker):
     while ``sample()`` is running, or with a ``max_policy_lag`` always. ``stop()`` closes it.
     """
 
+    @reporting_failure
     def __init__(
         self,
         *,

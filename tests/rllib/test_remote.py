@@ -8,7 +8,7 @@ import pytest
 from ray import tune
 from ray.tune import register_env
 
-from external_env import ExternalEnv
+from external_env import ConfigurationError, ExternalEnv
 from external_env.rllib import ExternalEnvRunner, recipe
 from external_env.rllib.checkpoints.checkpoint import Checkpoint
 from external_env.testing._rig import sampled_steps
@@ -109,7 +109,7 @@ def test_only_runners_that_sample_start_a_loop_and_they_get_new_weights(
     assert {path.name for path in tmp_path.iterdir()} == {"train-1", "evaluate-1"}
 
 
-@pytest.mark.extended("dqn", "appo")
+@pytest.mark.extended("ppo-same", "dqn-new", "appo-new")
 @pytest.mark.parametrize(
     ("algo_name", "target"), [("ppo", "same"), ("ppo", "new"), ("dqn", "new"), ("appo", "new")]
 )
@@ -156,6 +156,17 @@ def test_a_restore_reaches_a_runner_that_is_busy_or_has_later_weights(
     np.testing.assert_equal(state["rl_module"], {name: saved[name] for name in state["rl_module"]})
     assert state["num_env_steps_sampled_lifetime"] == steps  # Exploration runs on it.
     train_until_it_changes(saved)
+
+
+@pytest.mark.extended("old")
+def test_a_runner_that_cannot_be_built_is_reported_with_its_error(build_algo, api_stack):
+    def create(context):
+        raise RuntimeError(f"runner {context.worker_index} has no licence")
+
+    register_env("unlicensed", create)
+    config = recipe(stack=api_stack).environment("unlicensed").env_runners(num_env_runners=1)
+    with pytest.raises(ConfigurationError, match="RuntimeError: runner 1 has no licence"):
+        build_algo(config)
 
 
 @pytest.mark.extended("old")

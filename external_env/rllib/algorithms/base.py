@@ -16,7 +16,9 @@ from ray.rllib.utils.metrics import (
     WEIGHTS_SEQ_NO,
 )
 
+from external_env.errors import ConfigurationError
 from external_env.rllib import internals
+from external_env.rllib.runners.group import reported_failure
 
 _CONNECTORS = [COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR]
 
@@ -26,9 +28,12 @@ class ServedAlgorithm(Algorithm):
         """Nobody can stop an algorithm that failed to build, and its servers would listen on."""
         try:
             super().setup(config)
-        except BaseException:
+        except BaseException as error:
             for group in self._runner_groups():
                 group.stop()
+            # RLlib goes on without a runner that failed, and then finds no spaces.
+            if isinstance(error, IndexError) and (cause := reported_failure(self.logdir)):
+                raise ConfigurationError(f"A remote runner could not be built. {cause}") from None
             raise
 
     def restore_from_path(self, *args: Any, **kwargs: Any) -> None:

@@ -1,19 +1,24 @@
 """What a runner shares with the other runners of its algorithm, on either API stack."""
 
+import functools
 import json
 import os
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import ray
 
 from external_env._loading import LAUNCH
+from external_env._messages import describe
 from external_env._ray import store
 from external_env.net.trainer import Runner, server_of
 from external_env.rllib.runners.sampling import Sampling
 
 _SECONDS_BETWEEN_COUNTS = 0.1
+
+_Arguments = ParamSpec("_Arguments")
 
 
 def introduce(sampling: Sampling, worker_index: int, num_workers: int, log_dir: str | None) -> None:
@@ -23,6 +28,27 @@ def introduce(sampling: Sampling, worker_index: int, num_workers: int, log_dir: 
     config = sampling.config
     if worker_index and sampling.is_in_run and not config.in_evaluation:
         _count_held_steps(sampling, _key(config, worker_index))
+
+
+def reporting_failure(build: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Has a remote runner's constructor leave its error for the trainer, which RLlib only logs."""
+
+    @functools.wraps(build)
+    def build_or_report(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        try:
+            build(*args, **kwargs)
+        except Exception as error:
+            if kwargs.get("worker_index") and (log_dir := kwargs.get("log_dir")):
+                store.put(f"{log_dir}/failure", describe(error))
+            raise
+
+    return build_or_report
+
+
+def reported_failure(log_dir: str) -> str | None:
+    """Returns why one of an algorithm's remote runners could not be built."""
+    stored = store.get(f"{log_dir}/failure")
+    return None if stored is None else stored.decode()
 
 
 def steps_last_held(config: Any, worker_index: int) -> int:

@@ -18,7 +18,9 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from external_env.rllib import internals
-from external_env.rllib.algorithms.adam import step_quickly
+from external_env.rllib.algorithms.adam import set_momentum, step_quickly
+from external_env.rllib.algorithms.bounds import squared_excess
+from external_env.rllib.algorithms.entropy import discrete_target_entropy
 from external_env.rllib.algorithms.objective import Objective, Outputs, appo_reference, ratio_of
 from external_env.rllib.algorithms.targets import BatchSteps
 from external_env.rllib.modules import Batch
@@ -108,19 +110,32 @@ class DQNLearner(ActionValueLearner, DQNTorchLearner):
 class SACLearner(ActionValueLearner, SACTorchLearner):
     variables = ("curr_log_alpha",)
 
+    def _get_target_entropy(self, module_id: str) -> Any:
+        config = self.config.get_config_for_module(module_id)
+        own = discrete_target_entropy(config, self.module[module_id].unwrapped().action_space)
+        return super()._get_target_entropy(module_id) if own is None else own
+
 
 class ActorCriticLearner(ScalingLearner):
     """Its batches have a row after each fragment, with the observation to bootstrap from."""
+
+    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
+        super().configure_optimizers_for_module(module_id, config)
+        set_momentum(dict(self.get_optimizers_for_module(module_id)).values(), config)
 
     def compute_loss_for_module(
         self, *, module_id: str, config: Any, batch: Batch, fwd_out: Batch
     ) -> torch.Tensor:
         module = self.module[module_id].unwrapped()
         policy = module.get_train_action_dist_cls().from_logits(fwd_out[Columns.ACTION_DIST_INPUTS])
+        logps = policy.logp(batch[Columns.ACTIONS])
         outputs = Outputs(
-            policy.logp(batch[Columns.ACTIONS]),
+            logps,
             policy.entropy(),
             self.values(module_id, batch, fwd_out.get(Columns.EMBEDDINGS)),
+            squared_excess(
+                lambda: policy.to_deterministic().sample(), module.action_space, config, logps.shape
+            ),
         )
         outputs, targets = self.complete(module_id, config, batch, policy, outputs)
         loss, terms = Objective.of(config).loss(

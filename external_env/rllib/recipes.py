@@ -18,6 +18,7 @@ from external_env.rllib import internals
 from external_env.rllib.dqn import DQNConfig
 from external_env.rllib.env_runner import ExternalEnvRunner
 from external_env.rllib.masking import MaskedAPPORLModule, MaskedDQNRLModule, MaskedRLModule
+from external_env.rllib.modules import PPORLModule
 from external_env.rllib.multi_agent_runner import ExternalMultiAgentEnvRunner
 from external_env.rllib.pg import PGConfig
 from external_env.rllib.ppo import PPOConfig
@@ -40,6 +41,8 @@ _USUAL_STEPS = 20_000
 _EXPLORING_SHARE = 0.3
 # The learning rate does not fall to 0, since a run may be resumed for more steps.
 _LAST_SHARE_OF_RATE = 0.1
+# With only one or two updates for each batch, Adam's usual momentum overshoots the best action.
+_LOW_MOMENTUM = 0.5
 
 _Recipe = tuple[AlgorithmConfig, dict[str, Any]]
 """A config, and the options of its network."""
@@ -176,7 +179,10 @@ def _with_falling_rate(config: Any, stack: str, max_steps: int | None) -> Any:
 
 
 def _pg(stack: str, max_steps: int | None) -> _Recipe:
-    return _on(stack, PGConfig()), {}
+    config = _on(stack, PGConfig()).training(adam_beta1=_LOW_MOMENTUM)
+    if stack == "new":  # PG's own module has a critic of one layer, which is slow to learn.
+        config.rl_module(rl_module_spec=RLModuleSpec(PPORLModule, catalog_class=PPOCatalog))
+    return _with_falling_rate(config, stack, max_steps), {"vf_share_layers": False}
 
 
 def _ppo(stack: str, max_steps: int | None) -> _Recipe:
@@ -198,12 +204,13 @@ def _ppo(stack: str, max_steps: int | None) -> _Recipe:
 
 def _dqn(stack: str, max_steps: int | None) -> _Recipe:
     config = _on(stack, DQNConfig()).training(
-        lr=1e-3,
-        gamma=0.99,
+        lr=2e-3,
+        gamma=0.98,
         dueling=False,
         scaled_reward_size=0.05,
         train_batch_size=128,
-        target_network_update_freq=200,
+        target_network_update_freq=48,
+        tau=0.5,
         num_steps_sampled_before_learning_starts=500,
         # Huber's loss and priorities would both misjudge a rare large reward.
         td_error_loss_fn="mse",
@@ -227,6 +234,7 @@ def _sac(stack: str, max_steps: int | None) -> _Recipe:
     network = {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"}
     config = _on(stack, SACConfig()).training(
         initial_alpha=0.05,
+        target_entropy_share=0.2,
         scaled_reward_size=0.2,
         tau=0.02,
         gamma=0.98,
@@ -254,7 +262,10 @@ def _with_vtrace(config_class: type, stack: str, max_steps: int | None) -> _Reci
     config = _on(stack, config_class()).training(
         train_batch_size=200,
         lr=2e-3,
-        lambda_=0.9,
+        adam_beta1=_LOW_MOMENTUM,
+        gamma=0.98,
+        # The critic gets few updates. A policy that leaned on it would overlook later rewards.
+        lambda_=1.0,
         vf_loss_coeff=0.5,
         entropy_coeff=0.005,
         grad_clip=1.0,
@@ -267,7 +278,8 @@ def _with_vtrace(config_class: type, stack: str, max_steps: int | None) -> _Reci
         config.training(learner_queue_timeout=_LEARNER_WAIT_S)
     config.env_runners(rollout_fragment_length=50).resources(num_gpus=0)
     config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=1000)
-    return config, {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
+    network = {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
+    return _with_falling_rate(config, stack, max_steps), network
 
 
 def _cloning(name: str, stack: str, max_steps: int | None) -> _Recipe:

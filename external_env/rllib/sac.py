@@ -11,10 +11,17 @@ from external_env.rllib.modules import SACRLModule
 
 
 class SACConfig(ReplayConfig, sac.SACConfig):
-    """RLlib's settings, and ``normalize`` and ``scale_rewards``, which the recipe turns on."""
+    """RLlib's settings, and ``normalize`` and ``scale_rewards``, which the recipe turns on.
+
+    ``target_entropy_share`` gives the target for discrete actions, as a share of the entropy of
+    random play. A number for ``target_entropy`` outranks it.
+    """
+
+    own_settings = (*ReplayConfig.own_settings, "target_entropy_share")
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or SAC)
+        self.target_entropy_share: float | None = None
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(SACRLModule)

@@ -48,6 +48,7 @@ SAMPLE = [
     "machine-pg-new-plain",
     "valve-sac-new-resumed",
     "valve-ppo-new-remote",
+    "valve-impala-new-plain",
     "recall-ppo-new-plain",
     "masked-dqn-new-half-logged",
     "agents-dqn-new-many-open",

@@ -13,6 +13,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.models.modelv2 import ModelV2
 from ray.rllib.models.torch.fcnet import FullyConnectedNetwork
+from ray.tune import register_env
 
 from external_env import ConfigurationError, ExternalEnvWarning, rllib
 from external_env._core.batching import BatchSize, Unit
@@ -23,8 +24,8 @@ from external_env.rllib.recipes import flatten_unless_box
 from external_env.training.config import config_for
 from external_env.training.settings import Settings
 from mock_envs import MockEnv
-from serving_adapters import MultiServing, SimpleOffPolicyServing
-from tests.helpers import NUMBER, creator
+from serving_adapters import MultiServing, SimpleOffPolicyServing, SimpleServing
+from tests.helpers import NUMBER, creator, wait_until
 from tests.rllib.test_scales import Meter, small
 from tests.training.plants import Pair, Tank
 
@@ -151,6 +152,30 @@ def test_a_rate_outranks_the_old_stacks_schedule_from_a_recipe():
 
 class WithoutCritic(FullyConnectedNetwork):
     value_function = ModelV2.value_function
+
+
+@pytest.mark.parametrize("algo_name", ["pg", "impala"])
+def test_the_optimizer_has_the_recipes_momentum_and_falling_rate(build_algo, api_stack, algo_name):
+    register_env("mock", lambda _: SimpleServing(MockEnv(25)))
+    algo = build_algo(recipe(algo_name, stack=api_stack, max_steps=400).environment("mock"))
+    if api_stack == "new":
+        optimizer = algo.learner_group._learner.get_optimizer()
+    else:
+        (optimizer,) = algo.get_policy()._optimizers
+    (group,) = optimizer.param_groups
+    first = float(group["lr"])
+    wait_until(lambda: algo.train() and group["lr"] == pytest.approx(first / 10))
+    assert group["betas"] == (0.5, 0.999)
+
+
+def test_sac_aims_at_a_share_of_the_largest_entropy_of_discrete_actions(build_algo, api_stack):
+    register_env("mock", lambda _: SimpleServing(MockEnv(25)))
+    algo = build_algo(recipe("sac", stack=api_stack).environment("mock"))
+    if api_stack == "new":
+        target = algo.learner_group._learner.target_entropy["default_policy"]
+    else:
+        target = algo.get_policy().model.target_entropy
+    assert target.item() == pytest.approx(0.2 * np.log(2))
 
 
 def test_pg_trains_an_old_stack_model_that_has_no_critic(build_algo):

@@ -7,7 +7,7 @@ from external_env.rllib.algorithms.logged import takes_turns
 from external_env.rllib.algorithms.targets import BatchSteps, Estimator
 
 
-def estimate(rewards, *, lambda_=1.0, ratios=1.0, last_value=8.0, **flags):
+def estimate(rewards, *, lambda_=1.0, ratios=1.0, last_value=8.0, standardize=False, **flags):
     """Every state is valued at 4, but for the one after the last step."""
     count = len(rewards)
     given = {name: np.array(each, bool) for name, each in flags.items()}
@@ -24,7 +24,7 @@ def estimate(rewards, *, lambda_=1.0, ratios=1.0, last_value=8.0, **flags):
         }
         | given
     )
-    columns = Estimator(0.5, lambda_, standardize=False).estimate(steps, np.array(ratios))
+    columns = Estimator(0.5, lambda_, standardize).estimate(steps, np.array(ratios))
     return {name: column.tolist() for name, column in columns.items()}
 
 
@@ -45,6 +45,16 @@ def test_a_target_is_the_discounted_return_up_to_where_it_bootstraps(changes, ta
 
 def test_an_advantage_is_weighted_by_its_clipped_ratio():
     assert estimate([1, 2], ratios=[3.0, 0.5])["advantages"] == [-0.5, 1]
+
+
+def test_actions_that_earn_the_same_have_no_advantage_whatever_their_ratios():
+    steps = {"is_terminated": [1, 1, 1], "is_last": [1, 1, 1], "standardize": True}
+    advantages = estimate([7, 7, 7], ratios=[0.2, 0.5, 1], **steps)["advantages"]
+    assert advantages == pytest.approx([0, 0, 0], abs=1e-6)
+    # The weighted mean is 2, and the deviation 3.
+    steps = {"is_terminated": [1, 1], "is_last": [1, 1], "standardize": True}
+    advantages = estimate([0, 6], ratios=[1, 0.5], **steps)["advantages"]
+    assert advantages == pytest.approx([-2 / 3, 0.5 * 4 / 3], rel=1e-5)
 
 
 def test_the_policy_is_not_credited_with_what_a_rule_earns_in_its_place():

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import tree
 from ray.rllib.algorithms.appo.appo_torch_policy import APPOTorchPolicy
 from ray.rllib.algorithms.dqn.dqn_torch_policy import DQNTorchPolicy
 from ray.rllib.algorithms.impala.impala_torch_policy import ImpalaTorchPolicy
@@ -20,27 +21,20 @@ from ray.rllib.utils.torch_utils import sequence_mask
 
 from external_env.rllib._old_stack.fragments import mark_fragment, steps_of
 from external_env.rllib._old_stack.scaling import ScalingPolicy, shallow_copy
+from external_env.rllib.algorithms.adam import set_momentum
+from external_env.rllib.algorithms.bounds import squared_excess
+from external_env.rllib.algorithms.entropy import discrete_target_entropy
 from external_env.rllib.algorithms.objective import Objective, Outputs, appo_reference, ratio_of
 from external_env.rllib.algorithms.targets import ADVANTAGES
-
-_FIRST_BIAS = 0.1
 
 
 class _ActionValuePolicy(ScalingPolicy):
     """Scales rewards as it trains on them, so that a replay buffer keeps the user's own."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._loss: Any = functools.partial(self._scaled_loss, self._loss)
-        if self.observation_scale is not None:
-            self._start_biases_off_zero()
-
-    def _start_biases_off_zero(self: Any) -> None:
-        """A constant observation is scaled to 0, where a ReLU without a bias has no gradient."""
-        for layer in self.model.modules():
-            if isinstance(layer, torch.nn.Linear) and layer.bias is not None:
-                torch.nn.init.uniform_(layer.bias, -_FIRST_BIAS, _FIRST_BIAS)
-        self.update_target(tau=1.0)
+        self._loss = functools.partial(self._scaled_loss, self._loss)
+        self.update_target(tau=1.0)  # The biases have been drawn anew.
 
     def _scaled_loss(self, loss: Any, policy: Any, model: Any, kind: Any, batch: Any) -> Any:
         self.learn_scale(batch)
@@ -55,7 +49,10 @@ class DQNPolicy(_ActionValuePolicy, DQNTorchPolicy):
 
 
 class SACPolicy(_ActionValuePolicy, SACTorchPolicy):
-    pass
+    def __init__(self, observation_space: Any, action_space: Any, config: Any) -> None:
+        if (target := discrete_target_entropy(config, action_space)) is not None:
+            config = {**config, "target_entropy": target}
+        super().__init__(observation_space, action_space, config)
 
 
 class ActorCriticPolicy(ScalingPolicy):
@@ -64,6 +61,11 @@ class ActorCriticPolicy(ScalingPolicy):
     def __init__(self, observation_space: Any, action_space: Any, config: Any) -> None:
         self._objective = Objective.of(config)
         super().__init__(observation_space, action_space, config)
+
+    def optimizer(self: Any) -> Any:
+        optimizers = super().optimizer()  # type: ignore[misc]
+        set_momentum(tree.flatten(optimizers), self.config)
+        return optimizers
 
     @with_lock  # The learner's thread uses the model too, which keeps its last features on itself.
     @torch.no_grad()
@@ -79,7 +81,10 @@ class ActorCriticPolicy(ScalingPolicy):
         self.learn_scale(train_batch, is_real)
         policy = dist_class(model(train_batch)[0], model)
         logps = policy.logp(train_batch[SampleBatch.ACTIONS])
-        outputs = Outputs(logps, policy.entropy(), model.value_function())
+        excesses = squared_excess(
+            policy.deterministic_sample, self.action_space, self.config, logps.shape
+        )
+        outputs = Outputs(logps, policy.entropy(), model.value_function(), excesses)
         outputs, ratios = self.complete(model, train_batch, policy, outputs)
         targets = train_batch
         if ratios is not None or ADVANTAGES not in train_batch:

@@ -50,6 +50,8 @@ class ScalingPolicy:
             return
         if config.get("normalize"):
             self.observation_scale = ObservationScale.for_network(self.model, observation_space)
+        if self.observation_scale is not None and not config["model"].get("fcnet_bias_initializer"):
+            _draw_hidden_biases(self.model)
         if config.get("scale_rewards") and self.scales_values:
             self.value_scale = ValueScale()
         elif config.get("scale_rewards"):
@@ -84,6 +86,20 @@ class ScalingPolicy:
 
     def _target_models(self) -> list[Any]:
         return list(getattr(self, "target_models", {}).values())
+
+
+def _draw_hidden_biases(model: torch.nn.Module) -> None:
+    """Draws them as the new API stack does.
+
+    A constant observation is scaled to 0. With RLlib's biases of 0, every hidden unit would then be
+    0 too, and the layers after it would have no gradient.
+    """
+    for each in model.modules():
+        if isinstance(each, torch.nn.Sequential) and len(each) > 1:  # It has an activation.
+            layer = each[0]
+            if isinstance(layer, torch.nn.Linear) and layer.bias is not None:
+                limit = layer.in_features**-0.5
+                torch.nn.init.uniform_(layer.bias, -limit, limit)
 
 
 def shallow_copy(batch: Any) -> Any:

@@ -1,10 +1,19 @@
-"""Takes Adam's steps with torch's fused kernel."""
+"""Sets Adam's momentum, and takes its steps with torch's fused kernel."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+USUAL_MOMENTUM = 0.9
 _HAS_KERNEL = torch.__version__ >= "2.4"
+
+
+def set_momentum(optimizers: Iterable[Any], config: Any) -> None:
+    """RLlib has no setting for it. Optimizers of other kinds are left as they are."""
+    for group in (group for each in optimizers for group in each.param_groups):
+        if "betas" in group:
+            group["betas"] = config.get("adam_beta1", USUAL_MOMENTUM), group["betas"][1]
 
 
 def step_quickly(optimizer: Any) -> None:

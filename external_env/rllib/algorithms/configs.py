@@ -6,6 +6,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from external_env.errors import ConfigurationError
+from external_env.rllib.algorithms.adam import USUAL_MOMENTUM
 
 # RLlib gives this value to a setting that it works out by itself.
 _NOT_SET = -1
@@ -24,11 +25,11 @@ class ScalingConfig(AlgorithmConfig):
         self.normalize = self.scale_rewards = False
 
     def training(self, **settings: Any) -> Any:
-        for name in settings.keys() & self.own_settings:
-            setattr(self, name, settings.pop(name))
         schedule = self.get("lr_schedule")
         if "lr" in settings and schedule and schedule[0][1] == self.lr:
             settings.setdefault("lr_schedule", None)  # A recipe's, which would outrank the rate.
+        for name in settings.keys() & self.own_settings:
+            setattr(self, name, settings.pop(name))
         return super().training(**settings)
 
     def validate(self) -> None:
@@ -50,14 +51,14 @@ class ActorCriticConfig(ScalingConfig):
     """What PG, PPO, APPO and IMPALA share."""
 
     simple_optimizer: Any
-    own_settings = (
+    own_settings: tuple[str, ...] = (
         *ScalingConfig.own_settings,
-        *("lambda_", "vf_loss_coeff", "max_logged_steps", "rule_is_part_of_env"),
+        *("lambda_", "vf_loss_coeff", "adam_beta1", "max_logged_steps", "rule_is_part_of_env"),
     )
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class)
-        self.lambda_ = 1.0
+        self.lambda_, self.adam_beta1 = 1.0, USUAL_MOMENTUM
         self.max_logged_steps: int | None = 10_000
         self.rule_is_part_of_env = False
 

@@ -24,6 +24,8 @@ DIVERGENCE, MEAN_VALUE = "approx_kl", "vf_mean"
 
 # A probability ratio beyond e to this power comes from no recent weights, and could overflow.
 _LARGEST_LOG_RATIO = 20.0
+# It is small enough to leave the mean beyond a bound wherever the bound is the best action.
+_EXCESS_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Outputs:
     logps: torch.Tensor
     entropies: torch.Tensor
     values: torch.Tensor
+    excesses: torch.Tensor | None
+    """The squared distances of the greedy actions from their bounds, or 0 within those."""
     reference_logps: torch.Tensor | None = None
     """Of the policy that a clipped update stays near. Without one, the update is not clipped."""
     divergences: torch.Tensor | None = None
@@ -115,6 +119,9 @@ class Objective:
             - entropy_weight * terms["entropy"]
             + divergence_weight * terms["mean_kl_loss"]
         )
+        if outputs.excesses is not None:
+            terms["bound_loss"] = _mean(outputs.excesses[is_own])
+            loss = loss + _EXCESS_WEIGHT * terms["bound_loss"]
         explained = 1 - (_deviation(errors.detach()) / spread) ** 2
         figures["vf_explained_var"] = explained.nan_to_num(0).clamp(min=-1)
         return loss, {name: each.detach() for name, each in (terms | figures).items()}

@@ -35,7 +35,7 @@ class ReplayConfig(ScalingConfig):
     gives the rewards, and ``n_step="auto"``.
     """
 
-    own_settings = (*ScalingConfig.own_settings, "scaled_reward_size")
+    own_settings: tuple[str, ...] = (*ScalingConfig.own_settings, "scaled_reward_size")
     replay_buffer_config: dict[str, Any]
     n_step: Any
 

@@ -60,12 +60,15 @@ class Estimator:
             np.minimum(ratios, self.value_ratio_limit) * errors, np.minimum(ratios, 1) * decays
         )
         advantages = errors + decays * np.append(corrections[1:], 0)
-        advantages *= np.minimum(ratios, self.policy_ratio_limit)
-        if self.standardize and is_own.any():
+        weights = np.minimum(ratios, self.policy_ratio_limit)
+        if self.standardize and weights[is_own].any():
+            # Before they are weighted. A mean that was subtracted afterwards would be no baseline,
+            # and would push the policy on in whichever direction it had last moved.
             own = advantages[is_own]
-            advantages = (advantages - own.mean()) / (own.std() + 1e-6 * abs(own.mean()) or 1)
+            mean = np.average(own, weights=weights[is_own])
+            advantages = (advantages - mean) / (own.std() + 1e-6 * abs(mean) or 1)
         return {
-            ADVANTAGES: np.where(is_own, advantages, 0).astype(np.float32),
+            ADVANTAGES: np.where(is_own, weights * advantages, 0).astype(np.float32),
             VALUE_TARGETS: (steps.values + corrections).astype(np.float32),
             TRAINS_POLICY: is_own.astype(np.float32),
             TRAINS_CRITIC: trains_critic.astype(np.float32),

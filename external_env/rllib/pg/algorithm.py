@@ -16,8 +16,11 @@ class PGConfig(ActorCriticConfig):
     """Settings for ``PG``. The defaults learn CartPole.
 
     Besides RLlib's general settings, ``training(...)`` takes ``lambda_``, ``vf_loss_coeff``,
-    ``normalize``, ``scale_rewards`` and ``max_logged_steps``, as for PPO.
+    ``adam_beta1``, ``normalize``, ``scale_rewards`` and ``max_logged_steps``, as for PPO.
+    On the old API stack it also takes ``lr_schedule``.
     """
+
+    own_settings = (*ActorCriticConfig.own_settings, "lr_schedule")
 
     def __init__(self, algo_class: type | None = None) -> None:
         # Set first: the base class puts it aside for the old API stack.
@@ -26,7 +29,7 @@ class PGConfig(ActorCriticConfig):
         self.standardize_returns = True
         self.vf_loss_coeff = CRITIC_WEIGHT
         self.model["vf_share_layers"] = False
-        self.lr = 1e-3
+        self.lr, self.lr_schedule = 1e-3, None
         self.train_batch_size = 400
         self.batch_mode = "complete_episodes"
         self.rollout_fragment_length = "auto"
@@ -44,6 +47,8 @@ class PGConfig(ActorCriticConfig):
 
     def validate(self) -> None:
         super().validate()
+        if self.lr_schedule and self.enable_rl_module_and_learner:
+            raise ConfigurationError("On the new API stack, pass the schedule as lr.")
         if self.framework_str not in ("torch", "tf2"):
             raise ConfigurationError(f"PG runs on torch or tf2, not on {self.framework_str!r}.")
 

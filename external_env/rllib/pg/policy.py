@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from ray.rllib.models.modelv2 import ModelV2
-from ray.rllib.policy.torch_mixins import ValueNetworkMixin
+from ray.rllib.policy.torch_mixins import LearningRateSchedule, ValueNetworkMixin
 from ray.rllib.policy.torch_policy_v2 import TorchPolicyV2
 from ray.rllib.utils.torch_utils import apply_grad_clipping
 
@@ -13,7 +13,7 @@ from external_env.rllib.algorithms.configs import ActorCriticConfig
 from external_env.rllib.pg.learner import CRITIC_WEIGHT
 
 
-class _WithCritic(ValueNetworkMixin, TorchPolicyV2):
+class _WithCritic(ValueNetworkMixin, LearningRateSchedule, TorchPolicyV2):
     def __init__(self, observation_space: Any, action_space: Any, config: dict[str, Any]) -> None:
         longest = config["model"]["max_seq_len"]
         TorchPolicyV2.__init__(self, observation_space, action_space, config, max_seq_len=longest)
@@ -21,7 +21,7 @@ class _WithCritic(ValueNetworkMixin, TorchPolicyV2):
             if type(model).value_function is ModelV2.value_function:  # A user's has no critic.
                 model.value_function = lambda model=model: 0 * model.last_output()[:, 0].detach()
         ValueNetworkMixin.__init__(self, {"use_gae": True})
-        self.cur_lr = config["lr"]
+        LearningRateSchedule.__init__(self, config["lr"], config.get("lr_schedule"))
         self._initialize_loss_from_dummy_batch()
 
 

@@ -9,6 +9,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.policy.tf_mixins import ValueNetworkMixin
 
 from external_env.rllib._old_stack.fragments import mark_fragment, steps_of
+from external_env.rllib.algorithms.adam import USUAL_MOMENTUM
 from external_env.rllib.algorithms.objective import OWN_SHARE, Objective
 from external_env.rllib.algorithms.targets import (
     ADVANTAGES,
@@ -25,6 +26,17 @@ class PGTF2Policy(ValueNetworkMixin, EagerTFPolicyV2):
         EagerTFPolicyV2.__init__(self, observation_space, action_space, config)
         ValueNetworkMixin.__init__(self, {**config, "use_gae": True})
         self.maybe_initialize_optimizer_and_loss()
+
+    def optimizer(self) -> Any:
+        momentum = self.config.get("adam_beta1", USUAL_MOMENTUM)
+        return tf.keras.optimizers.Adam(self.config["lr"], momentum)
+
+    def on_global_var_update(self, global_vars: dict[str, Any]) -> None:
+        """RLlib's mixin for a schedule fails with Keras 3."""
+        super().on_global_var_update(global_vars)
+        if schedule := self.config.get("lr_schedule"):
+            steps, rates = zip(*schedule, strict=True)
+            self._optimizer.learning_rate.assign(np.interp(global_vars["timestep"], steps, rates))
 
     def postprocess_trajectory(self, sample_batch: SampleBatch, *_: Any, **__: Any) -> SampleBatch:
         """The targets are made again for the whole batch. RLlib must see their columns here."""

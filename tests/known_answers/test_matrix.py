@@ -19,7 +19,7 @@ from tests.known_answers.problems import GAMMA, PROBLEMS, problems_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.usefixtures("private_ray")]
 
-STEPS = {"pg": 10_000, "ppo": 6000, "appo": 6000, "impala": 6000, "dqn": 1600, "sac": 1200}
+STEPS = {"pg": 10_000, "ppo": 6000, "appo": 6000, "impala": 10_000, "dqn": 1600, "sac": 1200}
 VALUE_TOLERANCE = 0.2
 
 

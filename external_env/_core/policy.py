@@ -1,11 +1,14 @@
 """What the core needs of a policy, and of a recorder."""
 
 import abc
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput, Trajectory
-from external_env._spaces.layout import Batch
+from external_env._spaces.layout import Batch, join
+
+_Group = TypeVar("_Group")
 
 
 class BasePolicy(abc.ABC):
@@ -50,6 +53,28 @@ class FunctionPolicy(BasePolicy):
 
     def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
         return [PolicyOutput(self._choose(each), version=0) for each in observations]
+
+
+def choose_by_group(
+    observations: Sequence[Observations],
+    group_of: Callable[[Observations], _Group],
+    choose: Callable[[_Group, Batch, Sequence[Trajectory]], PolicyOutput],
+) -> list[PolicyOutput]:
+    """Calls ``choose`` once for each group, on all its rows. Returns an output for each entry."""
+    if len(observations) == 1:
+        (only,) = observations
+        return [choose(group_of(only), only.values, only.trajectories)]
+    groups: dict[_Group, list[Observations]] = {}
+    for each in observations:
+        groups.setdefault(group_of(each), []).append(each)
+    outputs = {}
+    for group, entries in groups.items():
+        trajectories = [own for each in entries for own in each.trajectories]
+        output = choose(group, join([each.values for each in entries]), trajectories)
+        ends = itertools.accumulate((len(each.values[0]) for each in entries), initial=0)
+        for each, span in zip(entries, itertools.pairwise(ends), strict=True):
+            outputs[each] = output.rows(*span)
+    return [outputs[each] for each in observations]
 
 
 class Recorder(Protocol):

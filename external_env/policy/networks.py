@@ -1,6 +1,5 @@
 """A policy whose networks run outside RLlib, in NumPy or on ONNX Runtime."""
 
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from external_env._core.policy import choose_by_group
 from external_env._core.records import EpisodeState, Event, Observations, PolicyOutput, Trajectory
 from external_env._inference.actor import Actor, ExportedActor, ExportedPolicy
 from external_env._inference.distributions import NumpyNoise
@@ -70,18 +70,7 @@ class NetworkPolicy(LoadedPolicy):
     def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
         """Runs one forward pass for each network."""
         members, key = self._members, self.spaces.key
-        if len(observations) == 1:
-            return [self._choose(members[key(observations[0].agent)], observations)]
-        groups: dict[_Member, list[Observations]] = {}
-        for each in observations:
-            groups.setdefault(members[key(each.agent)], []).append(each)
-        outputs = {}
-        for member, group in groups.items():
-            output = self._choose(member, group)
-            ends = itertools.accumulate((len(each.values[0]) for each in group), initial=0)
-            for each, span in zip(group, itertools.pairwise(ends), strict=True):
-                outputs[each] = output if len(group) == 1 else output.rows(*span)
-        return [outputs[each] for each in observations]
+        return choose_by_group(observations, lambda each: members[key(each.agent)], self._choose)
 
     def score(self, request: Observations) -> np.ndarray:
         if not self.explore:
@@ -119,11 +108,9 @@ class NetworkPolicy(LoadedPolicy):
     def _forward_of(self, number: int, actor: ExportedActor) -> Forward:
         return actor.forward
 
-    def _choose(self, member: _Member, group: Sequence[Observations]) -> PolicyOutput:
-        values, trajectories = group[0].values, group[0].trajectories
-        if len(group) > 1:
-            values = join([each.values for each in group])
-            trajectories = [own for each in group for own in each.trajectories]
+    def _choose(
+        self, member: _Member, values: Batch, trajectories: Sequence[Trajectory]
+    ) -> PolicyOutput:
         member.actor.explore = self.explore
         return member.actor.choose(self._run(member, values, trajectories))
 

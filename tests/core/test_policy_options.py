@@ -5,6 +5,8 @@ from gymnasium.spaces import Discrete
 
 import external_env as ee
 from external_env._core.batching import BatchSize, Unit
+from external_env._core.policy import choose_by_group
+from external_env._core.records import PolicyOutput
 from tests.core.sampling import ONE_EPISODE, Echo, attach, log_episode, steps_of, steps_of_fragment
 from tests.helpers import LONG_WAIT_S, NUMBER, passive_env
 
@@ -31,6 +33,30 @@ def test_neighbours_of_one_group_share_an_entry_and_each_gets_its_own_action(in_
     assert policy.entries == [["a1", "a2"], ["b1"], ["a3"]]
     assert {step.agent: step.action for step in steps_of(part)} == numbers
     assert part.length == 1
+
+
+class OnePassForEachLetter(ByFirstLetter):
+    def compute_actions(self, observations):
+        self.passes = []
+        return choose_by_group(
+            observations, lambda e: self.group_of(e.trajectories[0]), self.choose
+        )
+
+    def choose(self, letter, values, trajectories):
+        self.passes.append((letter, [each.agent for each in trajectories]))
+        return PolicyOutput([values[0][:, 0].astype(int)], version=0)
+
+
+def test_a_group_gets_one_forward_pass_wherever_its_entries_stand(in_thread):
+    env, policy = ee.ExternalMultiAgentEnv(Discrete(9), NUMBER), OnePassForEachLetter()
+    sampling = in_thread(attach(env, policy).sample, ONE_EPISODE)
+    numbers = {"a1": 3, "a2": 1, "b1": 4, "a3": 2}
+    seen, episode = {agent: [number] for agent, number in numbers.items()}, env.start_episode()
+    assert env.get_action(episode, seen) == numbers
+    assert policy.passes == [("a", ["a1", "a2", "a3"]), ("b", ["b1"])]
+    assert env.get_action(episode, {"b1": [7]}) == {"b1": 7}
+    env.end_episode(episode, seen)
+    sampling.result(LONG_WAIT_S)
 
 
 class Remembering(Echo):

@@ -16,6 +16,7 @@ import torch
 import tree
 
 from external_env._core import buffer
+from external_env._core.policy import choose_by_group
 from external_env._core.records import Event, Observations, PolicyOutput, Trajectory
 from external_env._inference.actor import DIST_INPUTS, POLICY_LOGP, Actor, drawn_column
 from external_env._inference.networks import Network
@@ -184,21 +185,7 @@ class DirectPolicy(RunnerPolicy):
         return notes.team
 
     def compute_actions(self, observations: Sequence[Observations]) -> list[PolicyOutput]:
-        if len(observations) == 1:
-            (only,) = observations
-            team = self.group_of(only.trajectories[0])
-            return [self._choose(team, only.values, only.trajectories)]
-        by_team: dict[Team, list[Observations]] = {}
-        for each in observations:
-            by_team.setdefault(self.group_of(each.trajectories[0]), []).append(each)
-        outputs = {}
-        for team, entries in by_team.items():
-            trajectories = [own for each in entries for own in each.trajectories]
-            output = self._choose(team, join([each.values for each in entries]), trajectories)
-            ends = itertools.accumulate((len(each.trajectories) for each in entries), initial=0)
-            for each, span in zip(entries, itertools.pairwise(ends), strict=True):
-                outputs[each] = output.rows(*span)
-        return [outputs[each] for each in observations]
+        return choose_by_group(observations, self._team_of, self._choose)
 
     def observe(self, events: Sequence[Event]) -> None:
         logged: dict[Team, list[tuple[Event, np.ndarray]]] = {}
@@ -214,6 +201,9 @@ class DirectPolicy(RunnerPolicy):
             self._score_logged(team, pairs, memories)
         for trajectory, memory in memories.items():  # Only now, since failed events come again.
             trajectory.policy_notes.memory = memory
+
+    def _team_of(self, entry: Observations) -> Team:
+        return self.group_of(entry.trajectories[0])
 
     def _choose(
         self, team: Team, values: Batch, trajectories: Sequence[Trajectory]

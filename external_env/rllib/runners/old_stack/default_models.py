@@ -24,6 +24,13 @@ from external_env.rllib.runners.tracing import (
     refusal,
 )
 
+PLAIN_CONNECTORS = {
+    *("ObsPreprocessorConnector", "StateBufferConnector", "ViewRequirementAgentConnector"),
+    *("ConvertToNumpyConnector", "NormalizeActionsConnector", "ClipActionsConnector"),
+    "ImmutableActionsConnector",
+}
+"""RLlib's connectors that neither filter observations nor change rewards."""
+
 
 class PolicyNetwork(torch.nn.Module):
     """A policy's model as a function of tensors, from inputs and state to outputs and state."""

@@ -40,11 +40,6 @@ from external_env.rllib.runners.old_stack.episode import PolicyEpisode
 _CALLBACKS_ON_STEPS = (
     *("on_episode_created", "on_episode_start", "on_episode_step", "on_postprocess_trajectory"),
 )
-_CONNECTORS = {
-    *("ObsPreprocessorConnector", "StateBufferConnector", "ViewRequirementAgentConnector"),
-    *("ConvertToNumpyConnector", "NormalizeActionsConnector", "ClipActionsConnector"),
-    "ImmutableActionsConnector",
-}
 
 
 def can_serve(link: WorkerLink) -> bool:
@@ -80,7 +75,8 @@ def _is_known(policy: Any, config: Any) -> bool:
         and policy.device.type == "cpu"
         and isinstance(policy.observation_space, spaces.Box | spaces.MultiBinary)
         and not internals.has_forward_hooks(policy.model)
-        and all(is_stock(type(each)) and type(each).__name__ in _CONNECTORS for each in connectors)
+        and all(is_stock(type(each)) for each in connectors)
+        and {type(each).__name__ for each in connectors} <= default_models.PLAIN_CONNECTORS
     )
 
 

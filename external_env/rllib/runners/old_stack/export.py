@@ -13,6 +13,7 @@ from external_env._spaces.spaces import ONLY_AGENT, Agent
 from external_env.rllib.runners.formats import is_stock
 from external_env.rllib.runners.old_stack.acting import ActingPolicies, new_instance
 from external_env.rllib.runners.old_stack.default_models import (
+    PLAIN_CONNECTORS,
     PolicyNetwork,
     head_of,
     preprocessing,
@@ -29,11 +30,10 @@ from external_env.rllib.runners.tracing import (
 
 # With these, a model takes more than an observation and its own last state.
 _NOT_EXPORTED = ("use_attention", "lstm_use_prev_action", "lstm_use_prev_reward")
-_KNOWN_CONNECTORS = {
-    *("ClipRewardAgentConnector", "ObsPreprocessorConnector", "StateBufferConnector"),
-    *("ViewRequirementAgentConnector", "MeanStdObservationFilterAgentConnector"),
-    *("ConcurrentMeanStdObservationFilterAgentConnector", "ConvertToNumpyConnector"),
-    *("NormalizeActionsConnector", "ClipActionsConnector", "ImmutableActionsConnector"),
+_KNOWN_CONNECTORS = PLAIN_CONNECTORS | {
+    "ClipRewardAgentConnector",
+    "MeanStdObservationFilterAgentConnector",
+    "ConcurrentMeanStdObservationFilterAgentConnector",
 }
 
 

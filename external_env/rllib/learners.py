@@ -15,7 +15,7 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core import COMPONENT_OPTIMIZER
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME, WEIGHTS_SEQ_NO
 
 from external_env.rllib import internals
 from external_env.rllib.algorithms.adam import set_momentum, step_quickly
@@ -46,6 +46,9 @@ class ScalingLearner(TorchLearner):
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
+        # Learners, runners and clients all ignore weights whose version is not later than theirs.
+        if version := internals.weights_version(self):
+            state = state | {WEIGHTS_SEQ_NO: max(state.get(WEIGHTS_SEQ_NO, 0), version + 1)}
         super().set_state(state)
         for name, by_module in state.get(VARIABLES, {}).items():
             for module_id, value in by_module.items():
@@ -121,6 +124,14 @@ class ActorCriticLearner(ScalingLearner):
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         super().configure_optimizers_for_module(module_id, config)
+        self._set_momentum(module_id, config)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        for module_id in self.module.keys():  # noqa: SIM118
+            self._set_momentum(module_id, self.config.get_config_for_module(module_id))
+
+    def _set_momentum(self, module_id: str, config: Any) -> None:
         set_momentum(dict(self.get_optimizers_for_module(module_id)).values(), config)
 
     def compute_loss_for_module(

@@ -5,6 +5,7 @@ from typing import Any
 from ray.rllib.algorithms import sac
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from external_env.rllib.algorithms.configs import require_share
 from external_env.rllib.algorithms.replay import ReplayConfig, Replaying
 from external_env.rllib.learners import SACLearner
 from external_env.rllib.modules import SACRLModule
@@ -22,6 +23,11 @@ class SACConfig(ReplayConfig, sac.SACConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or SAC)
         self.target_entropy_share: float | None = None
+
+    def validate(self) -> None:
+        if self.target_entropy_share is not None:
+            require_share("target_entropy_share", self.target_entropy_share)
+        super().validate()
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(SACRLModule)

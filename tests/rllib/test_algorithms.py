@@ -1,5 +1,6 @@
 """What our algorithms mend in RLlib's, beside the answers that they learn."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -154,18 +155,56 @@ class WithoutCritic(FullyConnectedNetwork):
     value_function = ModelV2.value_function
 
 
-@pytest.mark.parametrize("algo_name", ["pg", "impala"])
-def test_the_optimizer_has_the_recipes_momentum_and_falling_rate(build_algo, api_stack, algo_name):
-    register_env("mock", lambda _: SimpleServing(MockEnv(25)))
-    algo = build_algo(recipe(algo_name, stack=api_stack, max_steps=400).environment("mock"))
-    if api_stack == "new":
+def adam_settings(algo):
+    if algo.config.enable_rl_module_and_learner:
         optimizer = algo.learner_group._learner.get_optimizer()
     else:
         (optimizer,) = algo.get_policy()._optimizers
     (group,) = optimizer.param_groups
+    return group
+
+
+@pytest.mark.parametrize("algo_name", ["pg", "impala"])
+def test_the_optimizer_has_the_recipes_momentum_and_falling_rate(build_algo, api_stack, algo_name):
+    register_env("mock", lambda _: SimpleServing(MockEnv(25)))
+    algo = build_algo(recipe(algo_name, stack=api_stack, max_steps=400).environment("mock"))
+    group = adam_settings(algo)
     first = float(group["lr"])
     wait_until(lambda: algo.train() and group["lr"] == pytest.approx(first / 10))
     assert group["betas"] == (0.5, 0.999)
+
+
+def test_a_restore_keeps_the_momentum_of_the_config(build_algo, api_stack, tmp_path):
+    register_env("mock", lambda _: SimpleServing(MockEnv(25)))
+    config = recipe("pg", stack=api_stack).environment("mock")
+    build_algo(config.copy()).save(tmp_path)
+    algo = build_algo(config.training(adam_beta1=0.7))
+    algo.restore(str(tmp_path))
+    assert adam_settings(algo)["betas"] == (0.7, 0.999)
+
+
+@pytest.mark.parametrize("value", [-0.1, 1, "high", float("nan")])
+@pytest.mark.parametrize(("algo", "name"), [("pg", "adam_beta1"), ("sac", "target_entropy_share")])
+def test_a_share_outside_its_range_is_refused(algo, name, value):
+    with pytest.raises(ConfigurationError, match=f"^{name} is {value!r}, but it must be"):
+        recipe(algo).training(**{name: value}).validate()
+
+
+def test_an_earlier_state_replaces_the_weights_and_counts_as_a_later_version(build_algo):
+    def held():
+        state = algo.env_runner.get_state(components=["rl_module"])
+        return state["rl_module"], state["weights_seq_no"]
+
+    register_env("mock", lambda _: SimpleServing(MockEnv(25)))
+    algo = build_algo(recipe("pg").environment("mock"))
+    algo.train()
+    state, (earlier, _) = copy.deepcopy((algo.get_state(), held()))
+    algo.train()
+    _, later_version = held()
+    algo.set_state(state)
+    weights, version = held()
+    np.testing.assert_equal(weights, earlier)
+    assert version > later_version  # Otherwise a client with local inference would keep its own.
 
 
 def test_sac_aims_at_a_share_of_the_largest_entropy_of_discrete_actions(build_algo, api_stack):

@@ -67,6 +67,11 @@ class ActorCriticPolicy(ScalingPolicy):
         set_momentum(tree.flatten(optimizers), self.config)
         return optimizers
 
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        config = self.config  # RLlib replaces it by the stored one.
+        super().set_state(state)  # type: ignore[misc]
+        set_momentum(self._optimizers, config)
+
     @with_lock  # The learner's thread uses the model too, which keeps its last features on itself.
     @torch.no_grad()
     def postprocess_trajectory(self, sample_batch: SampleBatch, *_: Any, **__: Any) -> SampleBatch:

@@ -50,7 +50,7 @@ class ScalingPolicy:
             return
         if config.get("normalize"):
             self.observation_scale = ObservationScale.for_network(self.model, observation_space)
-        if self.observation_scale is not None and not config["model"].get("fcnet_bias_initializer"):
+        if self.observation_scale is not None:
             _draw_hidden_biases(self.model)
         if config.get("scale_rewards") and self.scales_values:
             self.value_scale = ValueScale()

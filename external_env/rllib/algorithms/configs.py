@@ -1,5 +1,6 @@
 """The settings that our algorithms add to RLlib's."""
 
+from numbers import Real
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -10,6 +11,11 @@ from external_env.rllib.algorithms.adam import USUAL_MOMENTUM
 
 # RLlib gives this value to a setting that it works out by itself.
 _NOT_SET = -1
+
+
+def require_share(name: str, value: Any) -> None:
+    if not (isinstance(value, Real) and 0 <= float(value) < 1):
+        raise ConfigurationError(f"{name} is {value!r}, but it must be at least 0 and below 1.")
 
 
 class ScalingConfig(AlgorithmConfig):
@@ -63,6 +69,7 @@ class ActorCriticConfig(ScalingConfig):
         self.rule_is_part_of_env = False
 
     def validate(self) -> None:
+        require_share("adam_beta1", self.adam_beta1)
         # The old stack's optimizer for several GPUs leaves out the rows after the last whole batch.
         if self.simple_optimizer == _NOT_SET and self.num_gpus <= 1:
             self.simple_optimizer = True

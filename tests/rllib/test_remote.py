@@ -109,6 +109,36 @@ def test_only_runners_that_sample_start_a_loop_and_they_get_new_weights(
     assert {path.name for path in tmp_path.iterdir()} == {"train-1", "evaluate-1"}
 
 
+def held(algo):
+    (state,) = algo.env_runner_group.foreach_env_runner(
+        lambda runner: runner.get_state(components=["rl_module"]), local_env_runner=False
+    )
+    return state
+
+
+def train_until_it_changes(algo, weights):
+    for _ in range(300):
+        algo.train()
+        if any(np.any(own != weights[name]) for name, own in held(algo)["rl_module"].items()):
+            return
+    pytest.fail("The runner got no new weights.")
+
+
+@pytest.mark.extended
+def test_a_runner_that_asks_for_the_latest_weights_keeps_the_restored_ones(build_algo, tmp_path):
+    register_env("mock", lambda _: SimpleServing(MockEnv(25)))
+    algo = build_algo(recipe("appo").environment("mock").env_runners(num_env_runners=1))
+    train_until_it_changes(algo, held(algo)["rl_module"])
+    algo.save(tmp_path)
+    for _ in range(3):
+        train_until_it_changes(algo, held(algo)["rl_module"])
+    algo.restore(str(tmp_path))
+    restored = held(algo)
+    algo.env_runner_group.foreach_env_runner(lambda r: len(r.sample()), local_env_runner=False)
+    np.testing.assert_equal(held(algo)["rl_module"], restored["rl_module"])
+    train_until_it_changes(algo, restored["rl_module"])
+
+
 @pytest.mark.extended("ppo-same", "dqn-new", "appo-new")
 @pytest.mark.parametrize(
     ("algo_name", "target"), [("ppo", "same"), ("ppo", "new"), ("dqn", "new"), ("appo", "new")]
@@ -121,19 +151,6 @@ def test_a_restore_reaches_a_runner_that_is_busy_or_has_later_weights(
             time.sleep(0.3 * self.worker_index)  # RLlib drops a sync while another is under way.
             super().set_state(state)
 
-    def held():
-        (state,) = algo.env_runner_group.foreach_env_runner(
-            lambda runner: runner.get_state(components=["rl_module"]), local_env_runner=False
-        )
-        return state
-
-    def train_until_it_changes(weights):
-        for _ in range(300):
-            algo.train()
-            if any(np.any(own != weights[name]) for name, own in held()["rl_module"].items()):
-                return
-        pytest.fail("The runner got no new weights.")
-
     register_env("mock", lambda _: SimpleServing(MockEnv(25)))
     config = recipe(algo_name).environment("mock")
     config.env_runners(num_env_runners=1, env_runner_cls=Slow)
@@ -141,21 +158,21 @@ def test_a_restore_reaches_a_runner_that_is_busy_or_has_later_weights(
         config.training(num_steps_sampled_before_learning_starts=0)
         config.reporting(min_sample_timesteps_per_iteration=1)
     algo = build_algo(config)
-    train_until_it_changes(held()["rl_module"])
+    train_until_it_changes(algo, held(algo)["rl_module"])
     algo.save(tmp_path)
     steps = algo.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"))
     saved = Checkpoint.read(tmp_path).weights()["default_policy"]
     if target == "same":
-        train_until_it_changes(saved)
+        train_until_it_changes(algo, saved)
     else:
         algo.stop()
         algo = build_algo(config)
 
     algo.restore(str(tmp_path))
-    state = held()
+    state = held(algo)
     np.testing.assert_equal(state["rl_module"], {name: saved[name] for name in state["rl_module"]})
     assert state["num_env_steps_sampled_lifetime"] == steps  # Exploration runs on it.
-    train_until_it_changes(saved)
+    train_until_it_changes(algo, saved)
 
 
 @pytest.mark.extended("old")

@@ -69,7 +69,7 @@ class ActorCriticPolicy(ScalingPolicy):
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
         config = self.config  # RLlib replaces it by the stored one.
-        super().set_state(state)  # type: ignore[misc]
+        super().set_state(state)
         set_momentum(self._optimizers, config)
 
     @with_lock  # The learner's thread uses the model too, which keeps its last features on itself.

@@ -139,13 +139,13 @@ class ActorCriticLearner(ScalingLearner):
     ) -> torch.Tensor:
         module = self.module[module_id].unwrapped()
         policy = module.get_train_action_dist_cls().from_logits(fwd_out[Columns.ACTION_DIST_INPUTS])
-        logps = policy.logp(batch[Columns.ACTIONS])
+        entropies = policy.entropy()
         outputs = Outputs(
-            logps,
-            policy.entropy(),
+            policy.logp(batch[Columns.ACTIONS]),
+            entropies,
             self.values(module_id, batch, fwd_out.get(Columns.EMBEDDINGS)),
             squared_excess(
-                lambda: policy.to_deterministic().sample(), module.action_space, config, logps.shape
+                lambda: policy.to_deterministic().sample(), entropies, module.action_space, config
             ),
         )
         outputs, targets = self.complete(module_id, config, batch, policy, outputs)

@@ -1,4 +1,4 @@
-"""A policy's mean is drawn back from beyond the bounds, where every action earns the same."""
+"""A policy is drawn back from beyond the bounds, where every action earns the same."""
 
 import numpy as np
 import pytest
@@ -18,14 +18,23 @@ ACTIONS = {
 }
 
 
-def excess(space, actions, *, normalize=False, clip=False):
+def excess(space, actions, *, normalize=False, clip=False, entropies=(0.0, 0.0)):
     config = {"normalize_actions": normalize, "clip_actions": clip}
-    return squared_excess(lambda: actions, space, config, torch.Size([2]))
+    return squared_excess(lambda: actions, torch.tensor(entropies), space, config)
 
 
 def test_the_bounds_are_those_on_the_policys_scale():
     assert excess(SPACE, ACTIONS, normalize=True).tolist() == [0, 3**2 + 2**2 + 10**2]
     assert excess(SPACE, ACTIONS, clip=True).tolist() == [1.5**2 + 3**2, 3**2 + 1]
+
+
+def test_a_deviation_wider_than_the_bounds_is_an_excess():
+    space = Dict(gear=SPACE["gear"], valves=SPACE["valves"])
+    actions = {"gear": ACTIONS["gear"], "valves": torch.zeros(2, 2)}
+    valves = torch.distributions.Normal(0, torch.tensor([[2, 2], [2, 2 * np.e**3]]))
+    entropies = (valves.entropy().sum(-1) + np.log(3)).tolist()
+    found = excess(space, actions, normalize=True, entropies=entropies)
+    assert found.tolist() == pytest.approx([0, 3**2], abs=1e-4)
 
 
 def test_actions_that_are_never_clipped_have_no_excess():
@@ -34,7 +43,9 @@ def test_actions_that_are_never_clipped_have_no_excess():
 
 
 @pytest.mark.slow
-def test_a_policy_that_starts_far_beyond_a_bound_comes_back(build_algo, api_stack, learning_seed):
+def test_a_policy_that_starts_far_beyond_a_bound_finds_the_best_action(
+    build_algo, api_stack, learning_seed
+):
     def mean():
         batch = {"obs": torch.ones(1, 1)}
         if api_stack == "old":
@@ -52,6 +63,6 @@ def test_a_policy_that_starts_far_beyond_a_bound_comes_back(build_algo, api_stac
     if api_stack == "new":
         algo.get_module().set_state(weights["default_policy"])
     assert mean() > 3.9
-    for _ in range(8):
+    for _ in range(13):
         algo.train()
-    assert mean() < 1.5
+    assert mean() == pytest.approx(0.7, abs=0.15)  # The best opening, 85 of 100.

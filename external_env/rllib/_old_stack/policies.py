@@ -85,11 +85,11 @@ class ActorCriticPolicy(ScalingPolicy):
         is_real = self._real_rows(train_batch)
         self.learn_scale(train_batch, is_real)
         policy = dist_class(model(train_batch)[0], model)
-        logps = policy.logp(train_batch[SampleBatch.ACTIONS])
+        logps, entropies = policy.logp(train_batch[SampleBatch.ACTIONS]), policy.entropy()
         excesses = squared_excess(
-            policy.deterministic_sample, self.action_space, self.config, logps.shape
+            policy.deterministic_sample, entropies, self.action_space, self.config
         )
-        outputs = Outputs(logps, policy.entropy(), model.value_function(), excesses)
+        outputs = Outputs(logps, entropies, model.value_function(), excesses)
         outputs, ratios = self.complete(model, train_batch, policy, outputs)
         targets = train_batch
         if ratios is not None or ADVANTAGES not in train_batch:

@@ -36,7 +36,7 @@ class Outputs:
     entropies: torch.Tensor
     values: torch.Tensor
     excesses: torch.Tensor | None
-    """The squared distances of the greedy actions from their bounds, or 0 within those."""
+    """The squares of how far the means and the entropies go beyond the bounds of the actions."""
     reference_logps: torch.Tensor | None = None
     """Of the policy that a clipped update stays near. Without one, the update is not clipped."""
     divergences: torch.Tensor | None = None

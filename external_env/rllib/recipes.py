@@ -179,10 +179,12 @@ def _with_falling_rate(config: Any, stack: str, max_steps: int | None) -> Any:
 
 
 def _pg(stack: str, max_steps: int | None) -> _Recipe:
-    config = _on(stack, PGConfig()).training(adam_beta1=_LOW_MOMENTUM)
+    config = _on(stack, PGConfig()).training(lr=2e-3, adam_beta1=_LOW_MOMENTUM)
     if stack == "new":  # PG's own module has a critic of one layer, which is slow to learn.
         config.rl_module(rl_module_spec=RLModuleSpec(PPORLModule, catalog_class=PPOCatalog))
-    return _with_falling_rate(config, stack, max_steps), {"vf_share_layers": False}
+    # With wider layers, one step of Adam would move a continuous action across its whole range.
+    network = {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
+    return _with_falling_rate(config, stack, max_steps), network
 
 
 def _ppo(stack: str, max_steps: int | None) -> _Recipe:
@@ -276,7 +278,8 @@ def _with_vtrace(config_class: type, stack: str, max_steps: int | None) -> _Reci
         config.learners(num_learners=0, max_requests_in_flight_per_aggregator_actor=100)
     else:
         config.training(learner_queue_timeout=_LEARNER_WAIT_S)
-    config.env_runners(rollout_fragment_length=50).resources(num_gpus=0)
+    # Open episodes share a sample's steps, and memory is learned only within a fragment.
+    config.env_runners(rollout_fragment_length=200).resources(num_gpus=0)
     config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=1000)
     network = {"fcnet_hiddens": [64, 64], "vf_share_layers": False}
     return _with_falling_rate(config, stack, max_steps), network

@@ -37,7 +37,8 @@ SITUATIONS = {
     "half-logged": Situation({"logged_share": 0.5, "open_episodes": 3}, more_steps=1.5),
     "mostly-logged": Situation({"logged_share": 0.9}, more_steps=2),
     "remote": Situation(runners=1),
-    "resumed": Situation(resumes=True, more_steps=1.25),
+    # Its rate has fallen to a tenth by the time it is resumed. This makes the rates' sum the same.
+    "resumed": Situation(resumes=True, more_steps=1.7),
 }
 SAMPLE = [
     "delayed-impala-new-many-open",

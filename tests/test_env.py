@@ -12,6 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import external_env as ee
+from external_env.env import start_loop
 from tests.helpers import LONG_WAIT_S, NUMBER, passive_env, wait_until_queued, wait_until_slowed
 
 CALLS = {
@@ -224,6 +225,33 @@ def test_close_wakes_every_waiter(in_thread):
     wait_until_slowed(env, 2)
     env.close()
     assert [type(call.exception(LONG_WAIT_S)) for call in waiting] == [ee.EnvClosed] * 4
+
+
+def test_close_waits_for_a_loop_whose_start_has_not_yet_returned(in_thread, monkeypatch):
+    """A loop that never blocks can keep the thread that started it from going on."""
+    has_begun, has_ended, has_closed = (threading.Event() for _ in range(3))
+    start = threading.Thread.start
+
+    def start_and_stall(thread):
+        start(thread)
+        if thread.name.startswith("external-env"):
+            has_closed.wait(0.1)
+
+    class Busy(ee.ExternalEnv):
+        def run(self):
+            has_begun.set()
+            has_closed.wait(0.2)
+            has_ended.set()
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_stall)
+    env = Busy(spaces.Discrete(2), NUMBER)
+    starting = in_thread(start_loop, env)
+    assert has_begun.wait(LONG_WAIT_S)
+    env.close()
+    went_on = not has_ended.is_set()
+    has_closed.set()
+    starting.result(LONG_WAIT_S)
+    assert not went_on
 
 
 @pytest.mark.parametrize("call", CALLS)

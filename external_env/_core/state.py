@@ -31,6 +31,7 @@ class EnvState:
         self.max_policy_lag = max_policy_lag
         self.server: Server | None = None
         self._thread: threading.Thread | None = None
+        self._starting = threading.RLock()  # The loop may get far before Thread.start() returns.
 
     def start(self, run: Callable[[], object] | None, name: str) -> None:
         """Starts ``run`` on a thread of its own, and the server if there is one."""
@@ -42,13 +43,15 @@ class EnvState:
             thread = threading.Thread(
                 target=self._run, args=(run,), name=f"external-env: {name}", daemon=True
             )
-            thread.start()
-            self._thread = thread
+            with self._starting:
+                thread.start()
+                self._thread = thread
 
     def close(self, timeout_s: float) -> bool:
         """Wakes every waiting call. Returns False if ``run()`` is still going after the timeout."""
         self.collector.close("the env was closed")
-        thread = None if self._thread is threading.current_thread() else self._thread
+        with self._starting:
+            thread = None if self._thread is threading.current_thread() else self._thread
         if thread is not None:
             thread.join(timeout_s)
         self.collector.close_recorder()

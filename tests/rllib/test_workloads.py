@@ -82,8 +82,8 @@ def test_a_masked_action_is_never_served(build_algo, learning_seed, algo_name):
     env_class = creator(lambda: games.MaskedArms(learning_seed))
     config = recipe(algo_name, seed=learning_seed, masked=True).environment(env_class)
     algo = build_algo(config.training(lr=0.005))
-    returns = [algo.train()["env_runners"]["episode_return_mean"] for _ in range(3)]
-    assert returns[-1] > 1.8
+    returns = [algo.train()["env_runners"]["episode_return_mean"] for _ in range(6)]
+    assert returns[-1] > 1.9
 
 
 def test_without_masking_a_masked_action_is_served(build_algo):

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-RUNNERS, FRAGMENT = 4, 50
+from external_env.rllib import recipe
+
+RUNNERS, FRAGMENT = 4, recipe("appo").rollout_fragment_length
 
 
 @pytest.mark.slow

@@ -44,6 +44,7 @@ USED = {
     "old": {
         "algorithms.algorithm:Algorithm": "_counters",
         "algorithms.algorithm_config:AlgorithmConfig": "_disable_preprocessor_api",
+        "algorithms.impala.impala:IMPALA": "_learner_thread",
         "connectors.agent.obs_preproc:ObsPreprocessorConnector": "_preprocessor",
         "connectors.connector:Connector": "_is_training",
         "evaluation.episode_v2:EpisodeV2": (
@@ -235,6 +236,10 @@ class _SameForAll(dict[Any, Any]):
 
 
 # The old API stack.
+
+
+def learner_thread(algo: Any) -> Any:
+    return algo._learner_thread
 
 
 def counters(algo: Any) -> dict[str, int]:

@@ -22,6 +22,7 @@ from external_env.rllib.algorithms.adam import set_momentum, step_quickly
 from external_env.rllib.algorithms.bounds import squared_excess
 from external_env.rllib.algorithms.entropy import discrete_target_entropy
 from external_env.rllib.algorithms.objective import Objective, Outputs, appo_reference, ratio_of
+from external_env.rllib.algorithms.pause import Pause
 from external_env.rllib.algorithms.targets import BatchSteps
 from external_env.rllib.modules import Batch
 from external_env.rllib.runners.actions import ACTION_LOGGED
@@ -236,9 +237,25 @@ class PPOLearner(ActorCriticLearner, PPOTorchLearner):
 class _ThreadedLearner(ActorCriticLearner):
     """RLlib's learner thread would die of an error, and the trainer wait for it for ever."""
 
-    _error: Exception | None = None
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._error: Exception | None = None
+        self._pause = Pause()
+        super().__init__(*args, **kwargs)
+
+    def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
+        self._pause.begin()  # It loads the modules before it calls set_state.
+        super().restore_from_path(*args, **kwargs)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._pause.begin()
+        super().set_state(state)
+
+    def shutdown(self) -> None:
+        self._pause.end()
+        super().shutdown()
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
+        self._pause.end()
         results = super().update(*args, **kwargs)
         error, self._error = self._error, None
         if error is not None:
@@ -247,7 +264,8 @@ class _ThreadedLearner(ActorCriticLearner):
 
     def _update(self, batch: dict[str, Batch]) -> Any:
         try:
-            return super()._update(batch)
+            with self._pause.unpaused():
+                return super()._update(batch)
         except Exception as error:
             self._error = error
             return {}, {}, {}

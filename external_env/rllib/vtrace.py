@@ -6,8 +6,10 @@ import ray
 from ray.rllib.algorithms import appo, impala
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from external_env.rllib import internals
 from external_env.rllib.algorithms.configs import VTraceConfig
 from external_env.rllib.algorithms.on_policy import NeedsOwnActions
+from external_env.rllib.algorithms.pause import Pause
 from external_env.rllib.learners import APPOLearner, IMPALALearner
 from external_env.rllib.modules import APPORLModule, PPORLModule
 
@@ -39,6 +41,26 @@ class APPOConfig(VTraceConfig, appo.APPOConfig):
 
 
 class _VTrace(NeedsOwnActions):
+    """On the old API stack, new weights pause the learner thread until the next training step."""
+
+    def setup(self, config: Any) -> None:
+        self._pause = Pause()
+        super().setup(config)
+        if not self.config.enable_rl_module_and_learner:
+            self._pause.attach(internals.learner_thread(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._pause.begin()
+        super().__setstate__(state)
+
+    def set_weights(self, weights: Any) -> None:
+        self._pause.begin()
+        super().set_weights(weights)
+
+    def training_step(self) -> Any:
+        self._pause.end()
+        return super().training_step()
+
     def _pre_queue_episode_refs(self, episode_refs: list[Any], package_size: int) -> Any:
         """An idle runner answers with no episodes, which RLlib would count as a full sample."""
         pairs = zip(episode_refs, ray.get(episode_refs), strict=True)

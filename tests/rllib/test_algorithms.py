@@ -1,6 +1,8 @@
 """What our algorithms mend in RLlib's, beside the answers that they learn."""
 
 import copy
+import threading
+import time
 import warnings
 
 import numpy as np
@@ -20,6 +22,7 @@ from external_env import ConfigurationError, ExternalEnvWarning, rllib
 from external_env._core.batching import BatchSize, Unit
 from external_env._spaces.spaces import Spaces
 from external_env.rllib import ExternalEnvRunner, recipe
+from external_env.rllib.algorithms.objective import Objective
 from external_env.rllib.algorithms.training_step import sample_batches
 from external_env.rllib.recipes import flatten_unless_box
 from external_env.training.config import config_for
@@ -27,7 +30,7 @@ from external_env.training.settings import Settings
 from mock_envs import MockEnv
 from serving_adapters import MultiServing, SimpleOffPolicyServing, SimpleServing
 from tests.helpers import NUMBER, creator, wait_until
-from tests.rllib.test_scales import Meter, small
+from tests.rllib.test_scales import Meter, small, weights_of
 from tests.training.plants import Pair, Tank
 
 pytestmark = pytest.mark.slow
@@ -205,6 +208,34 @@ def test_an_earlier_state_replaces_the_weights_and_counts_as_a_later_version(bui
     weights, version = held()
     np.testing.assert_equal(weights, earlier)
     assert version > later_version  # Otherwise a client with local inference would keep its own.
+
+
+@pytest.mark.parametrize("algo_name", ["appo", "impala"])
+@pytest.mark.extended("old-appo", "new-impala")
+def test_batches_that_wait_for_the_learner_thread_do_not_change_restored_weights(
+    build_algo, api_stack, algo_name, tmp_path, monkeypatch
+):
+    def slow_loss(*args, loss=Objective.loss, **kwargs):
+        begun.set()
+        time.sleep(0.1)
+        return loss(*args, **kwargs)
+
+    begun = threading.Event()
+    config = small(algo_name, api_stack).reporting(min_sample_timesteps_per_iteration=600)
+    algo = build_algo(config.environment(Meter, env_config=METER))
+    algo.save(str(tmp_path))
+    saved = copy.deepcopy(weights_of(algo))
+    monkeypatch.setattr(Objective, "loss", slow_loss)
+    wait_until(lambda: algo.train() and begun.is_set())
+    algo.restore(str(tmp_path))
+    time.sleep(0.5)
+    np.testing.assert_equal(weights_of(algo), saved)
+
+    def has_learned():
+        pairs = zip(tree.flatten(weights_of(algo)), tree.flatten(saved), strict=True)
+        return not all(np.array_equal(*pair) for pair in pairs)
+
+    wait_until(lambda: algo.train() and has_learned())
 
 
 def test_sac_aims_at_a_share_of_the_largest_entropy_of_discrete_actions(build_algo, api_stack):

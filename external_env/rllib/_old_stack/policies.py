@@ -25,6 +25,7 @@ from external_env.rllib.algorithms.adam import set_momentum
 from external_env.rllib.algorithms.bounds import squared_excess
 from external_env.rllib.algorithms.entropy import discrete_target_entropy
 from external_env.rllib.algorithms.objective import Objective, Outputs, appo_reference, ratio_of
+from external_env.rllib.algorithms.pause import thread_unpaused
 from external_env.rllib.algorithms.targets import ADVANTAGES
 
 
@@ -142,14 +143,26 @@ class PPOPolicy(ActorCriticPolicy, PPOTorchPolicy):
         return outputs.near(batch[SampleBatch.ACTION_LOGP], divergences), None
 
 
-class IMPALAPolicy(ActorCriticPolicy, ImpalaTorchPolicy):
+class _ThreadedPolicy(ActorCriticPolicy):
+    """RLlib's two kinds of learner thread each call one of these."""
+
+    def learn_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with thread_unpaused():
+            return super().learn_on_batch(*args, **kwargs)  # type: ignore[misc]
+
+    def learn_on_loaded_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with thread_unpaused():
+            return super().learn_on_loaded_batch(*args, **kwargs)  # type: ignore[misc]
+
+
+class IMPALAPolicy(_ThreadedPolicy, ImpalaTorchPolicy):
     def complete(
         self, model: Any, batch: SampleBatch, policy: Any, outputs: Outputs
     ) -> tuple[Outputs, torch.Tensor]:
         return outputs, ratio_of(outputs.logps, batch[SampleBatch.ACTION_LOGP])
 
 
-class APPOPolicy(ActorCriticPolicy, APPOTorchPolicy):
+class APPOPolicy(_ThreadedPolicy, APPOTorchPolicy):
     def complete(
         self, model: Any, batch: SampleBatch, policy: Any, outputs: Outputs
     ) -> tuple[Outputs, torch.Tensor]:

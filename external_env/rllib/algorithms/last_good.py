@@ -43,7 +43,7 @@ class LastGood:
         if self._is_new_stack:
             algo.learner_group.set_state({COMPONENT_LEARNER: state})
             return
-        algo.env_runner.set_weights(state[COMPONENT_RL_MODULE])
+        algo.set_weights(state[COMPONENT_RL_MODULE])
         for part, stored in zip(self._old_parts(), state[COMPONENT_OPTIMIZER], strict=True):
             part.load_state_dict(stored)
 

@@ -130,7 +130,10 @@ def _training(target: str) -> Iterator[Check]:
             loss="stopped learning",
         )
         yield Check(f"checkpoint/{target}/{algo}", "training.checkpoint", arguments)
-    yield Check(f"speed/{target}", "training.speed", (target,), loss="sampling is much slower")
+    loss = "sampling is much slower"
+    yield Check(f"speed/{target}", "training.speed", (target,), loss=loss)
+    if target != "tf2":  # There, all sampling goes through the connectors.
+        yield Check(f"speed/{target}/connectors", "training.connector_speed", (target,), loss=loss)
 
 
 def _probe(name: str, loss: str) -> Check:

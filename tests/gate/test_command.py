@@ -139,12 +139,12 @@ def test_shifted_rewards_lost_weights_and_slow_sampling_are_each_named(run, plan
             ),
         }
     )
-    checks = only("contract/old/transitions", "checkpoint/old/pg", "speed/old")
+    checks = only("contract/old/transitions", "checkpoint/old/pg", "speed/old/connectors")
     assert run("gate", "--candidate", python, *checks).returncode == 1
     found = regressions(findings)
     assert "reward at step" in found["contract/old/transitions"]
     assert "greedy actions differ" in found["checkpoint/old/pg"]
-    assert "times the baseline" in found["speed/old"]
+    assert "times the baseline" in found["speed/old/connectors"]
 
 
 @pytest.mark.slow
@@ -263,7 +263,7 @@ FAULTS_OF_THE_UPDATE = {
     "no step": (
         LEARNER,
         around("TorchLearner", "apply_gradients", "pass"),
-        "update/new/pg-discrete",
+        "update/new/ppo-discrete",
     ),
     "no lambda": (
         "connectors/learner/general_advantage_estimation.py",

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import tree
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.policy.view_requirement import ViewRequirement
 
 from external_env import _loading
@@ -17,6 +18,11 @@ from external_env.rllib import PG, recipe
 from external_env.rllib.pg.learner import PGTorchRLModule
 from external_env.testing import Rig
 from external_env.testing.scripts import Script, creator
+
+
+class NeedsConnectors(RLlibCallback):
+    def on_episode_step(self, **_: Any) -> None:
+        """Its being there keeps the runner from the direct policy."""
 
 
 def two_actions(script: Callable[[ExternalEnv], object]) -> ExternalEnv:
@@ -47,6 +53,7 @@ def rig(
     policy: str | None = None,
     *,
     explore: bool = True,
+    uses_connectors: bool = False,
     **options: Any,
 ) -> Rig:
     """Uses a real network, unless ``policy`` names a mock."""
@@ -55,6 +62,8 @@ def rig(
 
     def configure(config: Any) -> None:
         config.env_runners(explore=explore)
+        if uses_connectors:
+            config.callbacks(NeedsConnectors)
         if is_real:
             set_framework(config, target)
             config.experimental(_disable_preprocessor_api=False, _disable_action_flattening=False)

@@ -81,11 +81,16 @@ def checkpoint(
         raise Verdict(f"{changed} of {len(_OBSERVATIONS)} greedy actions differ")
 
 
-def speed(target: str) -> CheckResult:
-    with _targets.rig(_targets.driving(_cartpole), target, fragment_length=100) as rig:
+def speed(target: str, *, uses_connectors: bool = False) -> CheckResult:
+    env = _targets.driving(_cartpole)
+    with _targets.rig(env, target, fragment_length=100, uses_connectors=uses_connectors) as rig:
         rig.runner.sample()
         start = time.perf_counter()
         for _ in range(_TIMED_STEPS // 100):
             rig.runner.sample()
         seconds = time.perf_counter() - start
     return CheckResult(CheckStatus.PASSED, values={"steps_per_s": _TIMED_STEPS / seconds})
+
+
+def connector_speed(target: str) -> CheckResult:
+    return speed(target, uses_connectors=True)

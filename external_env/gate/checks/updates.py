@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from external_env.gate.checks import Verdict
 from external_env.gate.checks._fixed_configs import fixed_config, with_falling_rate, with_filter
 from external_env.gate.checks._fixed_steps import STEPS, FixedRequests
 from external_env.gate.checks._outputs import numbers, weights_of
 from external_env.gate.checks._repeatable import Training, in_one_batch, training
+from external_env.gate.checks._targets import NeedsConnectors
 from external_env.gate.results import CheckResult, CheckStatus
 from external_env.rllib.runners.sampling import sampling_of
 
@@ -98,14 +98,9 @@ def squashed_actions(stack: str) -> CheckResult:
     )
 
 
-class _NeedsConnectors(RLlibCallback):
-    def on_episode_step(self, **_: Any) -> None:
-        """Its being there keeps the runner from the direct policy."""
-
-
 def executed_actions(stack: str) -> CheckResult:
     """The greedy actions that a loop gets through RLlib's own distributions and connectors."""
-    config = in_one_batch(fixed_config(stack, "ppo", "nested"), STEPS).callbacks(_NeedsConnectors)
+    config = in_one_batch(fixed_config(stack, "ppo", "nested"), STEPS).callbacks(NeedsConnectors)
     with training(config.environment(FixedRequests).env_runners(explore=False)) as run:
         run.fix_weights()
         run.algo.env_runner.sample()

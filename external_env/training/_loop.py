@@ -49,7 +49,8 @@ _log = logging.getLogger(__name__)
 
 
 class _NotFinite(FloatingPointError):
-    """An update has left NaN or infinity in the weights."""
+    def __init__(self, message: str = "An update made the weights NaN or infinite.") -> None:
+        super().__init__(message)
 
 
 class TrainLoop:
@@ -165,9 +166,14 @@ class TrainLoop:
                     self.save()
 
     def _update(self) -> dict[str, Any]:
-        result = next(iterations(self._algo, self.goal, self.progress))
+        try:
+            result = next(iterations(self._algo, self.goal, self.progress))
+        except ValueError as error:  # As torch raises in the minibatch after the weights broke.
+            if self._last_good.is_needed():
+                raise _NotFinite from error
+            raise
         if not self._last_good.update():
-            raise _NotFinite("An update made the weights NaN or infinite.")
+            raise _NotFinite
         if self.status.learner_problem is not None:
             _log.warning("The learner works again.")
         self.status.learner_problem = None

@@ -204,7 +204,7 @@ def test_serving_outlives_the_learner_and_the_disk(faulty, tmp_path, api_stack, 
 def test_train_stops_at_nan_with_good_weights_and_an_earlier_checkpoint_rolls_back(
     faulty, tmp_path
 ):
-    assert faulty("train --out run --max-steps 2000 --checkpoint-every 0 --keep 4").wait() == 0
+    assert faulty("train --out run --max-steps 4000 --checkpoint-every 0 --keep 4").wait() == 0
     folder = RunFolder(tmp_path / "run")
     oldest, *others = folder.earlier()
     before = RunFolder.containing(oldest).read().history

@@ -38,6 +38,10 @@ class LastGood:
             self._state = state
         return is_good
 
+    def is_needed(self) -> bool:
+        """Whether the present weights hold NaN or infinity."""
+        return not is_finite(self._read()[COMPONENT_RL_MODULE])
+
     def restore(self) -> None:
         algo, state = self._algo, copy.deepcopy(self._state)
         if self._is_new_stack:

@@ -141,6 +141,10 @@ def test_the_default_models_options_train_or_are_refused(build_algo, algo_name, 
         with pytest.raises(ConfigurationError, match="SAC has no recurrent network\\. Use PPO"):
             build_algo(config)
         return
+    if (algo_name, options) == ("sac", "heads"):
+        with pytest.raises(ConfigurationError, match="it cannot take free_log_std"):
+            build_algo(config.copy())
+        config.rl_module(model_config=config._model_config | {"free_log_std": False})
     algo = build_algo(config)
     algo.train()
     assert algo.learner_group.get_weights()["default_policy"]["observation_scale.count"] > 0

@@ -96,6 +96,7 @@ class Networks:
             for each in custom - {None}
         )
         self._has_memory = any(m.get("use_lstm") or m.get("use_attention") for m in models)
+        self._has_free_deviation = any(model.get("free_log_std") for model in models)
         self.may_be_recurrent = self._has_memory or not self._are_default
 
     def formats(self, layouts: Layouts) -> Formats:
@@ -105,6 +106,11 @@ class Networks:
         if lacks_memory and self._has_memory and self._are_default:
             name = "SAC" if self._is_sac else "DQN on the old API stack"
             raise ConfigurationError(f"{name} has no recurrent network. Use PPO, APPO or IMPALA.")
+        if self._is_sac and not self._is_old and self._has_free_deviation and self._are_default:
+            raise ConfigurationError(
+                "SAC learns a deviation for each observation, so it cannot take free_log_std. "
+                "Leave that option out."
+            )
         if self._are_default:
             self._require_fitting_actions(layouts.action)
             forms = list(map(self._action_form, layouts.action.leaves))

@@ -145,7 +145,8 @@ def test_the_suite_and_the_learning_test_take_a_program(pytester):
         def test_it_learns():
             assert_learns(program, stop_return=-15, max_steps=10_000)
     """)
-    pytester.runpytest_subprocess().assert_outcomes(passed=29, skipped=3)
+    # Three rules need logged actions, and one needs a score.
+    pytester.runpytest_subprocess().assert_outcomes(passed=29, skipped=4)
 
 
 @pytest.mark.parametrize(

@@ -185,8 +185,8 @@ def _with_dead_range(part: _ActionPart) -> Result | None:
         f"nothing changes when {part.label} is clipped to between {low + bottom:.3g} and "
         f"{high - top:.3g}",
         "The simulator clips this action, takes it in another unit, or counts it from another "
-        "number. Convert it to what the simulator takes. If the system really saturates there, "
-        "declare only the range that it uses.",
+        "number. Convert it to the simulator's unit and range. If the system really saturates "
+        "there, declare only the range that it uses.",
         idle,
     )
 

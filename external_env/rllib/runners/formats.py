@@ -106,11 +106,6 @@ class Networks:
         if lacks_memory and self._has_memory and self._are_default:
             name = "SAC" if self._is_sac else "DQN on the old API stack"
             raise ConfigurationError(f"{name} has no recurrent network. Use PPO, APPO or IMPALA.")
-        if self._is_sac and not self._is_old and self._has_free_deviation and self._are_default:
-            raise ConfigurationError(
-                "SAC learns a deviation for each observation, so it cannot take free_log_std. "
-                "Leave that option out."
-            )
         if self._are_default:
             self._require_fitting_actions(layouts.action)
             forms = list(map(self._action_form, layouts.action.leaves))
@@ -135,6 +130,12 @@ class Networks:
             raise ConfigurationError(
                 f"{name} needs a {' or a '.join(kind.__name__ for kind in kinds)} action space, "
                 f"not {brief(space)}. Use PPO or PG."
+            )
+        is_squashed = self._is_sac and not self._is_old and isinstance(space, spaces.Box)
+        if is_squashed and self._has_free_deviation:
+            raise ConfigurationError(
+                "SAC learns a deviation for each observation, so it cannot take free_log_std. "
+                "Leave that option out."
             )
 
     def _action_form(self, leaf: Leaf) -> ActionForm:

@@ -168,8 +168,8 @@ class TrainLoop:
     def _update(self) -> dict[str, Any]:
         try:
             result = next(iterations(self._algo, self.goal, self.progress))
-        except ValueError as error:  # As torch raises in the minibatch after the weights broke.
-            if self._last_good.is_needed():
+        except Exception as error:  # Broken weights fail the next minibatch, or the next action.
+            if not isinstance(error, ServingFinished) and self._last_good.is_needed():
                 raise _NotFinite from error
             raise
         if not self._last_good.update():

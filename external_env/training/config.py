@@ -230,7 +230,7 @@ def _like(name: str, default: Any, value: Any) -> Any:
     low, high = _RANGES.get(name, (-math.inf, math.inf))
     if isinstance(value, int | float) and not low <= value <= high:
         raise ConfigurationError(f"{name} is {value}, but it must be from {low} to {high}.")
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) > 1
+    is_whole = isinstance(value, float) and value.is_integer() and 1 < abs(value) < 2**63
     return int(value) if is_whole and not isinstance(default, float) else value
 
 

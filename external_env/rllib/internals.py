@@ -28,6 +28,7 @@ USED = {
             "_model_config_auto_includes"
         ),
         "algorithms.impala.impala:IMPALA": "_pre_queue_episode_refs",
+        "algorithms.impala.impala_learner:IMPALALearner": "_learner_thread",
         "core.learner.learner:Learner": "_learner_connector _update _weights_seq_no",
         "core.learner.learner_group:LearnerGroup": "_learner",
         "core.learner.torch.torch_learner:TorchLearner": (
@@ -78,6 +79,11 @@ def missing_names(stack: str) -> list[str]:
     return missing
 
 
+def learner_thread(owner: Any) -> Any:
+    """The learner of APPO or IMPALA owns it, or on the old API stack the algorithm."""
+    return owner._learner_thread
+
+
 def count_writes(networks: Iterable[Any]) -> int:
     """Returns a number that changes whenever a torch network's weights are written to."""
     tensors = (each for own in networks for each in getattr(own, "parameters", tuple)())
@@ -110,6 +116,11 @@ def weights_version(runner_or_learner: Any) -> int:
 
 def set_weights_version(runner: Any, version: int) -> None:
     runner._weights_seq_no = version
+
+
+def set_update_event(learner: Any, event: Any) -> None:
+    """Later releases wait on it for the learner's thread. Early ones never wait."""
+    learner._agg_event = event
 
 
 def local_learner(group: Any) -> Any:
@@ -236,10 +247,6 @@ class _SameForAll(dict[Any, Any]):
 
 
 # The old API stack.
-
-
-def learner_thread(algo: Any) -> Any:
-    return algo._learner_thread
 
 
 def counters(algo: Any) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Our algorithms' learners on the new API stack. Checkpoints name them, so they stay here."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -234,13 +235,30 @@ class PPOLearner(ActorCriticLearner, PPOTorchLearner):
         return outputs.near(batch[Columns.ACTION_LOGP], divergences), batch
 
 
+class _SetOrEnded(threading.Event):
+    """A wait for it also ends with the thread that should set it."""
+
+    def __init__(self, setter: threading.Thread) -> None:
+        super().__init__()
+        self._setter = setter
+
+    def wait(self, timeout: float | None = None) -> bool:
+        while timeout is None and self._setter.is_alive() and not super().wait(0.5):
+            pass
+        return super().wait(timeout or 0)
+
+
 class _ThreadedLearner(ActorCriticLearner):
     """RLlib's learner thread would die of an error, and the trainer wait for it for ever."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._error: Exception | None = None
-        self._pause = Pause()
+        self._pause, self._is_shut_down = Pause(), False
         super().__init__(*args, **kwargs)
+
+    def build(self) -> None:
+        super().build()
+        internals.set_update_event(self, _SetOrEnded(internals.learner_thread(self)))
 
     def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
         self._pause.begin()  # It loads the modules before it calls set_state.
@@ -251,6 +269,7 @@ class _ThreadedLearner(ActorCriticLearner):
         super().set_state(state)
 
     def shutdown(self) -> None:
+        self._is_shut_down = True
         self._pause.end()
         super().shutdown()
 
@@ -260,15 +279,18 @@ class _ThreadedLearner(ActorCriticLearner):
         error, self._error = self._error, None
         if error is not None:
             raise error
+        if not internals.learner_thread(self).is_alive():
+            raise RuntimeError("The learner's thread has died. Its traceback is printed above.")
         return results
 
     def _update(self, batch: dict[str, Batch]) -> Any:
         try:
             with self._pause.unpaused():
-                return super()._update(batch)
+                if not self._is_shut_down:
+                    return super()._update(batch)
         except Exception as error:
             self._error = error
-            return {}, {}, {}
+        return {}, {}, {}
 
 
 class IMPALALearner(_ThreadedLearner, IMPALATorchLearner):

@@ -240,11 +240,36 @@ def test_batches_that_wait_for_the_learner_thread_do_not_change_restored_weights
         return not all(np.array_equal(*pair) for pair in pairs)
 
     wait_until(lambda: algo.train() and has_learned())
+    algo.restore(str(tmp_path))
+    algo.stop()
+    np.testing.assert_equal(weights_of(algo), saved)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_learner_thread_that_dies_after_an_update_stops_the_trainer(build_algo):
+    algo = build_algo(small("appo", "new").environment(Meter, env_config=METER))
+    algo.learner_group._learner.after_gradient_based_update = lambda **_: 1 / 0
+    with pytest.raises(RuntimeError, match="The learner's thread has died"):
+        wait_until(lambda: not algo.train())
+
+
+def test_set_weights_reaches_the_learner_and_the_runner(build_algo, monkeypatch):
+    # RLlib calls this, which raises only the first time in a process.
+    monkeypatch.setattr(ExternalEnvRunner, "set_weights", lambda *_: 1 / 0, raising=False)
+    algo = build_algo(small("pg", "new").environment(Meter, env_config=METER))
+    weights = tree.map_structure(lambda each: each + 1, algo.get_weights())
+    algo.set_weights(weights)
+    np.testing.assert_equal(algo.get_weights(), weights)
+    held = algo.env_runner.module.get_state()
+    np.testing.assert_equal(held, {name: weights["default_policy"][name] for name in held})
 
 
 def test_sac_aims_at_a_share_of_the_largest_entropy_of_discrete_actions(build_algo, api_stack):
     register_env("mock", lambda _: SimpleServing(MockEnv(25)))
-    algo = build_algo(recipe("sac", stack=api_stack).environment("mock"))
+    config = recipe("sac", stack=api_stack).environment("mock")
+    if api_stack == "new":  # The option means nothing with these actions, so it is not refused.
+        config.rl_module(model_config=config._model_config | {"free_log_std": True})
+    algo = build_algo(config)
     if api_stack == "new":
         target = algo.learner_group._learner.target_entropy["default_policy"]
     else:

@@ -45,6 +45,15 @@ class ServedAlgorithm(Algorithm):
         if COMPONENT_LEARNER_GROUP in state:
             self._restore_runners()
 
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        """On the new API stack, RLlib's also calls a method that its runners no longer have."""
+        if self.config.enable_rl_module_and_learner:
+            self.set_state(
+                {COMPONENT_LEARNER_GROUP: {COMPONENT_LEARNER: {COMPONENT_RL_MODULE: weights}}}
+            )
+        else:
+            super().set_weights(weights)
+
     def _restore_runners(self) -> None:
         """Returns once every runner has the restored weights, connectors and count of steps.
 

@@ -119,7 +119,7 @@ def set_weights_version(runner: Any, version: int) -> None:
 
 
 def set_update_event(learner: Any, event: Any) -> None:
-    """Later releases wait on it for the learner's thread. Early ones never wait."""
+    """Replaces the event on which ``update`` waits for the learner's thread. Ray 2.44 has none."""
     learner._agg_event = event
 
 

@@ -236,7 +236,7 @@ class PPOLearner(ActorCriticLearner, PPOTorchLearner):
 
 
 class _SetOrEnded(threading.Event):
-    """A wait for it also ends with the thread that should set it."""
+    """An event whose ``wait`` also returns once the thread that should set it has ended."""
 
     def __init__(self, setter: threading.Thread) -> None:
         super().__init__()
@@ -249,7 +249,10 @@ class _SetOrEnded(threading.Event):
 
 
 class _ThreadedLearner(ActorCriticLearner):
-    """RLlib's learner thread would die of an error, and the trainer wait for it for ever."""
+    """Updates on RLlib's learner thread, which a restore pauses until the next ``update``.
+
+    That thread's errors are raised in the trainer, which would otherwise wait for it for ever.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._error: Exception | None = None

@@ -169,7 +169,7 @@ class TrainLoop:
         try:
             result = next(iterations(self._algo, self.goal, self.progress))
         except Exception as error:  # Broken weights fail the next minibatch, or the next action.
-            if not isinstance(error, ServingFinished) and self._last_good.is_needed():
+            if not isinstance(error, ServingFinished) and self._last_good.are_weights_broken():
                 raise _NotFinite from error
             raise
         if not self._last_good.update():

@@ -22,7 +22,7 @@ from external_env.testing.scripts import Script, creator
 
 class NeedsConnectors(RLlibCallback):
     def on_episode_step(self, **_: Any) -> None:
-        """Its being there keeps the runner from the direct policy."""
+        """A runner with this callback uses RLlib's connectors instead of the direct policy."""
 
 
 def two_actions(script: Callable[[ExternalEnv], object]) -> ExternalEnv:

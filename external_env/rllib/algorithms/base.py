@@ -46,7 +46,7 @@ class ServedAlgorithm(Algorithm):
             self._restore_runners()
 
     def set_weights(self, weights: dict[str, Any]) -> None:
-        """On the new API stack, RLlib's also calls a method that its runners no longer have."""
+        """On the new API stack, RLlib's own also calls a deprecated method, which raises."""
         if self.config.enable_rl_module_and_learner:
             self.set_state(
                 {COMPONENT_LEARNER_GROUP: {COMPONENT_LEARNER: {COMPONENT_RL_MODULE: weights}}}

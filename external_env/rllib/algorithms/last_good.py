@@ -38,8 +38,8 @@ class LastGood:
             self._state = state
         return is_good
 
-    def is_needed(self) -> bool:
-        """Whether the present weights hold NaN or infinity."""
+    def are_weights_broken(self) -> bool:
+        """Whether the algorithm's present weights hold NaN or infinity."""
         return not is_finite(self._read()[COMPONENT_RL_MODULE])
 
     def restore(self) -> None:
